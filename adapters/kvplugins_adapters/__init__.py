@@ -1,0 +1,21 @@
+"""The built-in adapters. They are an ordinary plugin, and use only the public names of kvplugins."""
+
+import kvplugins
+
+from .families import CrossAttention, EncoderDecoder, LatentAttention, Positions, Recurrent, SparseAttention
+from .generic import Generic
+from .own_state import OwnState
+
+
+@kvplugins.hookimpl
+def register_adapters() -> dict[str, type[kvplugins.Adapter]]:
+    return {
+        "generic": Generic,
+        "cross_attention": CrossAttention,
+        "encoder_decoder": EncoderDecoder,
+        "latent_attention": LatentAttention,
+        "own_state": OwnState,
+        "positions": Positions,
+        "recurrent": Recurrent,
+        "sparse_attention": SparseAttention,
+    }

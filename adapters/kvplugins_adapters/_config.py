@@ -1,0 +1,23 @@
+"""Reading configs, whose fields go by many names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import kvplugins
+
+
+def decoder_of(config: Any) -> Any:
+    """The config of the text decoder, which multimodal and encoder-decoder configs wrap."""
+    return config.get_text_config(decoder=True)
+
+
+def first_set(config: Any, *names: str) -> Any:
+    """The first of these fields that has a value, or None."""
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+
+def change_layers(
+    architecture: kvplugins.Architecture, changes: Callable[[kvplugins.Layer], dict[str, Any]]
+) -> kvplugins.Architecture:
+    return replace(architecture, layers=tuple(replace(layer, **changes(layer)) for layer in architecture.layers))

@@ -1,0 +1,102 @@
+"""Quirks of model families, recognized by the fields of their configs wherever those tell."""
+
+from dataclasses import replace
+from typing import Any
+
+from kvplugins import Adapter, Architecture, Layer
+
+from ._config import change_layers, decoder_of, first_set
+from .state_sizes import index_bytes_per_token, state_bytes
+
+
+class _Family(Adapter):
+    priority = -1
+
+
+class LatentAttention(_Family):
+    """DeepSeek's attention caches a one-head latent as keys and a rotary part as values, and expands both."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+
+        def changes(layer: Layer) -> dict[str, Any]:
+            own = decoder.per_layer_config[layer.index]
+            prefixes = ("swa_", "") if layer.window else ("",)
+            rank, rope = (
+                first_set(own, *(p + name for p in prefixes)) for name in ("kv_lora_rank", "qk_rope_head_dim")
+            )
+            return {"heads": 1, "key_dim": rank, "value_dim": rope or 0, "fusable": False} if rank else {}
+
+        return change_layers(architecture, changes)
+
+
+class SparseAttention(_Family):
+    """Indexers pick tokens by their place, and size their streams by the length of the mask."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        def changes(layer: Layer) -> dict[str, Any]:
+            if "index" not in (layer.parts or ()):
+                return {}
+            size = index_bytes_per_token(decoder_of(config), layer)
+            fusable = layer.fusable and layer.window is None  # compressed entries are joined to a window's keys
+            return {"can_evict": False, "can_preallocate": False, "fusable": fusable, "index_bytes_per_token": size}
+
+        return change_layers(architecture, changes)
+
+
+class Recurrent(_Family):
+    """The size of recurrent state, and Mamba-1's trouble with continuing from it."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+        if hasattr(decoder, "lru_width"):  # RecurrentGemma
+            architecture = replace(architecture, session_obstacle="it keeps its recurrent state on its modules")
+            return change_layers(architecture, lambda layer: {"parts": ()} if layer.parts == ("state",) else {})
+
+        def changes(layer: Layer) -> dict[str, Any]:
+            if "state" not in (layer.parts or ()):
+                return {}
+            scan = "resumes"
+            if first_set(decoder, "mamba_dt_rank", "time_step_rank") and not first_set(decoder, "chunk_size"):
+                scan = "restarts" if hasattr(decoder, "n_mamba_heads") else "stepwise"  # Zamba has a scan of its own
+            return {"scan": scan, "state_bytes": state_bytes(decoder, layer)}
+
+        return change_layers(architecture, changes)
+
+
+class EncoderDecoder(_Family):
+    """Policies apply to the decoder's own tokens."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        return replace(architecture, encoder_decoder=True) if config.is_encoder_decoder else architecture
+
+
+class CrossAttention(_Family):
+    """Some multimodal decoders (Mllama) cache an image in layers of their own."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        cross = getattr(decoder_of(config), "cross_attention_layers", None)
+        if not isinstance(cross, list | tuple):
+            return architecture
+        changed = {"cross_attention": True, "can_evict": False, "can_preallocate": False}
+        return change_layers(architecture, lambda layer: changed if layer.index in cross else {})
+
+
+# These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
+_WHOLE_SEQUENCE = {"bloom", "mpt"}
+
+
+class Positions(_Family):
+    """How a model tells positions apart decides whether tokens can be evicted, and how long a prefix stays valid."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+        biased = first_set(decoder, "relative_attention_num_buckets", "position_bias_num_buckets", "num_buckets")
+        if biased or getattr(decoder, "alibi", False) or decoder.model_type in _WHOLE_SEQUENCE:
+            architecture = change_layers(architecture, lambda layer: {"can_evict": False})
+        if hasattr(decoder, "prompt_types"):  # CPM-Ant
+            architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
+        rope = getattr(decoder, "rope_parameters", None)
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            architecture = replace(architecture, rope_switch=rope.get("original_max_position_embeddings"))
+        return architecture

@@ -1,0 +1,46 @@
+"""Pluggable per-layer KV caches for Hugging Face transformers.
+
+After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
+"""
+
+from ._architecture import Adapter, Architecture, Carrier, Layer
+from ._errors import KVPluginsError
+from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
+from ._policy import Attention, Codec, PartPolicy, Placement, Policy, Retention, Site, Stored, View, Window
+from ._registry import hookimpl, installed_policies
+from .hf.patches import install as _install
+
+_install()  # before the imports below, so that an unsupported transformers gets a clear error
+
+from ._session.session import Session  # noqa: E402
+from ._tools.diff import diff  # noqa: E402
+from .hf.build import make_cache, plan  # noqa: E402
+
+__all__ = [
+    "Adapter",
+    "Architecture",
+    "Attention",
+    "Carrier",
+    "Codec",
+    "IndexPart",
+    "IndexUpdate",
+    "KVPart",
+    "KVPluginsError",
+    "Layer",
+    "Part",
+    "PartPolicy",
+    "Placement",
+    "Policy",
+    "Retention",
+    "Session",
+    "Site",
+    "StatePart",
+    "Stored",
+    "View",
+    "Window",
+    "diff",
+    "hookimpl",
+    "installed_policies",
+    "make_cache",
+    "plan",
+]

@@ -1,0 +1,107 @@
+"""What adapters say about a model: its layers, and how it carries state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+PartName = Literal["kv", "index", "state"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One layer of a model, as far as its cache is concerned.
+
+    Sizes serve `plan` only: a cache learns the real ones from its first update.
+    """
+
+    index: int
+    count: int
+    """How many layers the model has."""
+    kind: str
+    """transformers' name for the layer type."""
+    parts: tuple[PartName, ...] | None
+    """What the layer stores. None until an adapter knows this kind."""
+    window: int | None = None
+    """The model's own window, counting the current token."""
+    heads: int = 1
+    key_dim: int = 0
+    value_dim: int = 0
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
+    """The type of the device that the model runs on."""
+    state_bytes: int | None = None
+    """Bytes of recurrent state per row, if known."""
+    index_bytes_per_token: float | None = None
+    max_tokens: int | None = None
+    """The most tokens that the caller will feed, when `generate` knows it."""
+    can_evict: bool = True
+    """False if attention addresses tokens by their physical place, so that none may be dropped."""
+    can_preallocate: bool = True
+    """False if attention cannot mask the unused end of a fixed-shape buffer."""
+    fusable: bool = True
+    """Whether cached keys and values go straight to torch's scaled dot-product attention."""
+    cross_attention: bool = False
+    """The layer caches another input, such as an image. It stays exact and is never cropped."""
+    scan: Literal["resumes", "stepwise", "restarts"] = "resumes"
+    """How a recurrent mixer treats several tokens on a warm cache.
+
+    It `resumes` from the cached state; does so only `stepwise`, when asked for the state after each token;
+    or wrongly `restarts`, so that it must be fed one token at a time.
+    """
+
+
+class Carrier(ABC):
+    """Converts the state of a model that takes no ordinary cache to named tensors and back, for sessions."""
+
+    argument: str = "cache"
+    """The name of the state in the arguments and in the output of the model's forward."""
+    reads_mask: bool = False
+    """If False, the session keeps padding out of the state itself."""
+
+    @abstractmethod
+    def unpack(self, state: Any) -> dict[str, Tensor]:
+        """Name the tensors of the model's state. Rows are their first axis."""
+
+    @abstractmethod
+    def pack(self, model: Any, rows: int, tensors: Mapping[str, Tensor]) -> Any:
+        """Build the model's state from `tensors`, or its initial state if there are none."""
+
+    def token_axis(self, name: str) -> int | None:
+        """The axis along which this tensor gains one entry per token, if any. Such tensors are cropped, not copied."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A model's layers and quirks."""
+
+    layers: tuple[Layer, ...] = ()
+    takes_cache: bool = True
+    """False if the model makes its own state or has none. Only `auto` applies then."""
+    carrier: Carrier | None = None
+    """How a session carries the state of a model that takes no cache."""
+    session_obstacle: str | None = None
+    """Why a session cannot carry this model's state, if it cannot."""
+    encoder_decoder: bool = False
+    prefix_tokens: int = 0
+    """Tokens that the model itself puts before the prompt."""
+    rope_switch: int | None = None
+    """The length past which the model rotates all its keys differently."""
+
+
+class Adapter(ABC):
+    """Describes the models of some family.
+
+    All adapters see every config, from the lowest `priority` to the highest, and each refines what the earlier ones
+    said. The built-in ones have negative priorities, so a third party has the last word.
+    """
+
+    priority: int = 0
+
+    @abstractmethod
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        """Return `architecture`, changed with `dataclasses.replace` if the transformers `config` is of this family."""

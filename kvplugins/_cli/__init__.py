@@ -1,0 +1,32 @@
+"""The `kvplugins` command."""
+
+import sys
+
+import typer
+
+from .._errors import KVPluginsError
+from .author import conformance, new
+from .evaluate import compare, diff
+from .generate import generate
+from .inspect import list_policies, plan
+from .terminal import tell
+
+app = typer.Typer(
+    help="Pluggable per-layer KV caches for Hugging Face transformers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("list")(list_policies)
+for _command in (plan, generate, compare, diff, conformance, new):
+    app.command()(_command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 for success, 1 for a failed check or a divergence, and 2 for a mistake in the input."""
+    try:
+        app(arguments, prog_name="kvplugins")
+    except (KVPluginsError, OSError) as error:
+        tell(f"Error: {error}")
+        sys.exit(2)

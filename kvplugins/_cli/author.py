@@ -1,0 +1,67 @@
+"""`kvplugins conformance` and `kvplugins new`."""
+
+from collections import Counter
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._errors import KVPluginsError
+from .._registry import registry
+from .._tools.scaffold import write_plugin
+from .loading import AsJson, Device, checked_device
+from .terminal import progress, show, show_json, show_table
+
+
+def conformance(
+    specs: Annotated[
+        list[str] | None, typer.Argument(metavar="SPEC...", help="A bare name tries its examples.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Check every installed policy.")] = False,
+    keyword: Annotated[str, typer.Option("-k", metavar="TEXT", help="Only checks whose names contain this.")] = "",
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Check that policies keep the rules. Downloads nothing. Exits with 1 if a check fails."""
+    if not (specs or every):
+        raise KVPluginsError("Name at least one spec, or pass --all.")
+    if find_spec("hypothesis") is None:
+        raise KVPluginsError(
+            "This needs hypothesis. Run pip install 'kvplugins[conformance]' (or pip install hypothesis)."
+        )
+    from kvplugins_conformance import cases
+
+    checked_device(device)
+    selected = [case for case in cases(*(specs or []), device=device)] if specs else []
+    selected += cases(device=device) if every else []
+    if not (chosen := [case for case in selected if keyword in case.check]):
+        names = ", ".join(dict.fromkeys(case.check for case in selected))
+        raise KVPluginsError(f"No check has {keyword!r} in its name. The checks are: {names}.")
+    results, current = [], None
+    with progress() as stage:
+        for case in chosen:
+            if case.spec != current:
+                stage(f"Checking {(current := case.spec)}")
+            results.append(case.result())
+
+    counts, problems = Counter(result.status for result in results), registry().failures if every else []
+    totals = {status: counts[status] for status in ("passed", "failed", "skipped")}
+    if as_json:
+        show_json({**totals, "results": list(map(asdict, results)), "problems": problems})
+    else:
+        rows = [(r.spec, r.check, r.status, r.message.split("\n")[0][:100]) for r in results]
+        show_table(("spec", "check", "result", "reason"), rows)
+        for result in results:
+            if result.status == "failed":
+                show(f"\nFAILED {result.check} on {result.spec}\n{result.message}")
+        show("\n".join(["", *problems, ", ".join(f"{count} {status}" for status, count in totals.items())]))
+    if counts["failed"] or problems:
+        raise typer.Exit(1)
+
+
+def new(name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the new policy.")]) -> None:
+    """Write ./kvplugins-NAME, a package with a working quantizer and its test. Never overwrites."""
+    folder, policy = write_plugin(name, Path())
+    show(f'Wrote {folder}. Next:\n  pip install -e "./{folder}[test]"\n  kvplugins conformance {policy}')

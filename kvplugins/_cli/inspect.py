@@ -1,0 +1,94 @@
+"""`kvplugins list` and `kvplugins plan`."""
+
+import dataclasses
+import inspect
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from .._options import default_of, fields_of
+from .._plan import layer_bytes
+from .._registry import Claim, registry
+from ..hf import build
+from .loading import AsJson, Dtype, Model, Spec, load_config
+from .terminal import show, show_json, show_table, size
+
+
+def _described(claim: Claim) -> dict[str, Any]:
+    defaults = {name: default_of(field) for name, field in fields_of(claim.value).items()}
+    return {
+        "name": claim.name,
+        "package": claim.package,
+        "summary": " ".join(inspect.cleandoc(claim.value.__doc__ or "").split("\n\n")[0].split()),
+        "options": {name: None if value is dataclasses.MISSING else value for name, value in defaults.items()},
+        "required": [name for name, value in defaults.items() if value is dataclasses.MISSING],
+        "status": claim.value.status(),
+    }
+
+
+def list_policies(as_json: AsJson = False) -> None:
+    """List the installed policies, their options and packages, and the kernel in use."""
+    found = registry()
+    policies = [_described(claim) for claim in sorted(found.policies, key=lambda claim: claim.name)]
+    problems = list(found.failures)
+    for name, claims in groupby(policies, lambda policy: policy["name"]):
+        if len(packages := [policy["package"] for policy in claims]) > 1:
+            problems.append(f"The name {name!r} is claimed by {' and '.join(packages)}, and cannot be used.")
+    if as_json:
+        adapters = [{"name": claim.name, "package": claim.package} for claim in found.adapters]
+        show_json({"policies": policies, "adapters": adapters, "problems": problems})
+        return
+
+    def options(policy: dict[str, Any]) -> str:
+        items = policy["options"].items()
+        return ", ".join(
+            f"{name} (required)" if name in policy["required"] else f"{name}={value!r}" for name, value in items
+        )
+
+    rows = [(policy["name"], policy["package"], options(policy), policy["summary"]) for policy in policies]
+    show_table(("policy", "package", "options", "holds"), rows)
+    show(f"\nadapters from: {', '.join(dict.fromkeys(claim.package for claim in found.adapters))}")
+    for line in dict.fromkeys(filter(None, [*(policy["status"] for policy in policies), *problems])):
+        show(line)
+
+
+def plan(
+    model: Model,
+    policy: Spec = "auto",
+    tokens: Annotated[int, typer.Option(min=1, max=2**40, help="The length to estimate bytes for.")] = 4096,
+    dtype: Dtype = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Show each layer's policy and bytes. Reads the config alone."""
+    config = load_config(model, dtype)
+    planned, exact = build.plan(config, policy), build.plan(config).nbytes(tokens)
+    layers: list[dict[str, Any]] = [
+        {"index": item.layer.index, "kind": item.layer.kind, "policy": item.policy, "notes": item.notes}
+        | dict(zip(("nbytes", "disk_nbytes"), layer_bytes(item, tokens)))
+        for item in planned.layers
+    ]
+    memory, disk = planned.nbytes(tokens), planned.disk_nbytes(tokens)
+    if as_json:
+        totals = {"nbytes": memory, "disk_nbytes": disk, "auto_nbytes": exact}
+        show_json(
+            {"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": planned.notes}
+        )
+        return
+    rows = [
+        (
+            *(str(layer["index"]), layer["kind"], layer["policy"]),
+            "unknown" if layer["nbytes"] is None else size(layer["nbytes"]),
+            size(layer["disk_nbytes"]) if layer["disk_nbytes"] else "-",
+            "; ".join(layer["notes"]),
+        )
+        for layer in layers
+    ]
+    show_table(("layer", "kind", "policy", "memory", "disk", "notes"), rows, numeric=(0, 3, 4))
+    known = "at least " if any(layer["nbytes"] is None for layer in layers) else ""
+    on_disk = f" and {size(disk)} on disk" if disk else ""
+    show(
+        f"\n{planned.spec}, one row of {tokens:,} tokens: {known}{size(memory)} in memory{on_disk} (auto: {size(exact)})"
+    )
+    for note in planned.notes:
+        show(note)

@@ -1,0 +1,16 @@
+"""The error type, and help with wording errors."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KVPluginsError(Exception):
+    """Base of every error that kvplugins raises on purpose. The message names the cause and the fix."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str], listed_as: str) -> str:
+    """Say that `name` is not among `choices`, suggest the nearest, and list them."""
+    names = sorted(choices)
+    nearest = get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {what} {name[:80]!r}.{hint} {listed_as}: {', '.join(names) or 'none'}."

@@ -1,0 +1,103 @@
+"""The result of planning: what each layer will store, and how."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from ._architecture import Architecture, Layer, PartName
+from ._errors import KVPluginsError
+from ._parts import IndexPart, KVPart, Part, StatePart
+from ._policy import Codec, PartPolicy, Placement, Retention, Window
+from ._storage.engine import Engine
+from ._storage.estimate import estimate_bytes
+
+_CONTRACTS: dict[PartName, type] = {"kv": KVPart, "index": IndexPart, "state": StatePart}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerPlan:
+    """The choices made for one layer."""
+
+    layer: Layer
+    policy: str
+    """The policies that serve the layer, as a spec."""
+    notes: tuple[str, ...] = ()
+    codec: Codec | None = None
+    retention: Window | Retention | None = None
+    """Which keys and values stay. None if the layer has none."""
+    placement: Placement | None = None
+    parts: tuple[PartPolicy, ...] = ()
+    """The policies that bring whole parts."""
+
+    @property
+    def tolerance(self) -> float:
+        """The declared bound on the relative error of what the layer keeps."""
+        return max((policy.tolerance for policy in (self.codec, *self.parts) if policy), default=0.0)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the model computes what it would without a cache."""
+        return not self.tolerance and self.retention in (None, Window(), Window(self.layer.window))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each layer's policy, and why. Print it."""
+
+    spec: str
+    """The spec, with its options written out."""
+    overrides: dict[str, str]
+    architecture: Architecture
+    layers: tuple[LayerPlan, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def exact(self) -> bool:
+        """Whether every layer is exact."""
+        return all(layer.exact for layer in self.layers)
+
+    def nbytes(self, tokens: int) -> int:
+        """Estimate the bytes in memory for one row of `tokens`. State whose size no adapter knows is left out."""
+        return sum(layer_bytes(layer, tokens)[0] or 0 for layer in self.layers)
+
+    def disk_nbytes(self, tokens: int) -> int:
+        """Estimate the bytes on disk for one row of `tokens`."""
+        return sum(layer_bytes(layer, tokens)[1] for layer in self.layers)
+
+    def __str__(self) -> str:
+        lines = [f"Plan for {self.spec}"]
+        for (kind, policy, notes), run in groupby(self.layers, lambda item: (item.layer.kind, item.policy, item.notes)):
+            first, *others = (item.layer.index for item in run)
+            span = f"layers {first}-{others[-1]}" if others else f"layer {first}"
+            lines.append(f"  {span:<13} {kind:<18} {policy}" + (f"  ({'; '.join(notes)})" if notes else ""))
+        return "\n".join([*lines, *self.notes])
+
+
+def uses_engine(plan: LayerPlan) -> bool:
+    """Whether the host's storage engine holds the layer's keys and values."""
+    return plan.retention is not None and all(policy.part != "kv" for policy in plan.parts)
+
+
+def layer_bytes(plan: LayerPlan, tokens: int) -> tuple[int | None, int]:
+    """Estimate a layer's bytes in memory (None if unknown) and on disk."""
+    memory = disk = 0
+    if uses_engine(plan) and not plan.layer.cross_attention:
+        memory, disk = estimate_bytes(plan.layer, plan.codec, plan.retention or Window(), plan.placement, tokens)
+    for policy in plan.parts:
+        if (size := policy.nbytes(plan.layer, tokens)) is None:
+            return None, disk
+        memory += size
+    return memory, disk
+
+
+def build_parts(plan: LayerPlan) -> dict[PartName, Any]:
+    """Make the empty parts of a layer."""
+    parts: dict[PartName, Part] = {}
+    if uses_engine(plan):
+        parts["kv"] = Engine(plan.layer, plan.codec, plan.retention or Window(), plan.placement)
+    for policy in plan.parts:
+        parts[policy.part] = policy.build(plan.layer)
+        contract = _CONTRACTS[policy.part] if plan.layer.parts else Part  # a model's own state is no layer's part
+        if not isinstance(parts[policy.part], contract):
+            raise KVPluginsError(f"{type(policy).__name__}.build must return a kvplugins.{contract.__name__}.")
+    return parts

@@ -1,0 +1,186 @@
+"""The classes that a policy derives from, and the context objects that the host hands to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from ._architecture import Layer, PartName
+from ._parts import Part
+
+
+class Policy:
+    """Base of all policies. Options are the fields of a frozen dataclass; check them in `__post_init__`."""
+
+    examples: ClassVar[Sequence[Mapping[str, Any]]] = ()
+    """Sets of options that the conformance suite tries. Needed if an option has no default."""
+
+    @property
+    def tolerance(self) -> float:
+        """A bound on the relative L2 error of the tokens that are kept. 0 means exact."""
+        return 0.0
+
+    def for_layer(self, layer: Layer) -> "Policy | Sequence[Policy] | None":
+        """The policy or policies to use on `layer`, or None to leave it to `auto`."""
+        return self
+
+    def remark(self, layer: Layer) -> str | None:
+        """Something that `plan` should say about this policy on `layer`."""
+        return None
+
+    @classmethod
+    def status(cls) -> str | None:
+        """Something that `kvplugins list` should say about this installation, such as the kernel in use."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Which tensor a codec is working on."""
+
+    role: Literal["keys", "values"]
+    layer: Layer
+    width: int
+    dtype: torch.dtype
+
+
+@dataclass(slots=True, kw_only=True)
+class Stored:
+    """The keys or the values of a layer as they lie: sealed blocks, then an exact tail."""
+
+    site: Site
+    blocks: Mapping[str, Tensor]
+    """What `encode` returned, joined along the block axis. Empty if nothing is sealed."""
+    tail: Tensor
+    """`[batch, heads, tokens, dim]`."""
+    first: Tensor | None = None
+    """`[batch, heads, first tokens, dim]`: each row's first real tokens. See `Attention.first_columns`."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Attention:
+    """One call of scaled dot-product attention over a layer's stored tokens, which are its `length` columns."""
+
+    query: Tensor
+    """`[batch, query heads, queries, dim]`. Consecutive query heads share a stored head."""
+    keys: Stored
+    values: Stored
+    mask: Tensor | None
+    """Boolean (True attends) or additive. Broadcasts to `[batch, query heads, queries, length]`."""
+    scale: float
+    length: int
+    skip: int
+    """Tokens at the start of the first block that a window has passed. They are not columns."""
+    first_columns: Tensor | None
+    """int64 `[batch or 1, heads or 1, first tokens]`: the column that each first token replaces, if it is in range."""
+
+
+class Codec(Policy, ABC):
+    """Says how a sealed block of tokens is encoded. Class attributes or fields may override the properties."""
+
+    @property
+    def block_tokens(self) -> int:
+        """Tokens in a block."""
+        return 16
+
+    @property
+    def residual(self) -> int | None:
+        """How many of the latest tokens stay exact. None never seals."""
+        return 16
+
+    @property
+    def exact_first(self) -> int:
+        """How many of each row's first real tokens stay exact."""
+        return 0
+
+    @abstractmethod
+    def encode(self, x: Tensor, site: Site) -> dict[str, Tensor]:
+        """Encode `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes."""
+
+    @abstractmethod
+    def decode(self, parts: dict[str, Tensor], site: Site) -> Tensor:
+        """Invert `encode`. The host casts the result to `site.dtype`."""
+
+    def attend(self, attention: Attention) -> Tensor | None:
+        """Attend without decoding: `[batch, query heads, queries, value dim]`. None lets the host decode instead."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """The tokens that a retention rule chooses among, oldest first. Padding holds zeros."""
+
+    keys: Tensor
+    """`[batch, heads, tokens, dim]`."""
+    values: Tensor
+    positions: Tensor
+    """`[batch, heads, tokens]`: each token's place among the real tokens of its row, or -1 for padding."""
+    layer: Layer
+
+
+class Retention(Policy, ABC):
+    """Keeps the `budget` best tokens of each head. Subclasses give `budget` as a field or an attribute."""
+
+    budget: int
+
+    @abstractmethod
+    def score(self, view: View) -> Tensor:
+        """`[batch, heads or 1, tokens]`. Higher scores stay; among equals, the later token."""
+
+
+@dataclass(frozen=True)
+class Window(Policy):
+    """Attends to each row's `sinks` first real tokens and the latest `size`, counting the current one.
+
+    Without a size it keeps every token. Return one from `for_layer`.
+    """
+
+    size: int | None = None
+    sinks: int = 0
+
+    @property
+    def held(self) -> int | None:
+        """The most tokens held between two updates."""
+        return None if self.size is None else self.size - 1 + self.sinks
+
+    def start(self, seen: Any) -> Any:
+        """The position of the first held column after `seen` tokens. Takes an int, or a tensor in a compiled graph."""
+        if (held := self.held) is None:
+            return seen * 0
+        return (seen - held) * (seen > held)
+
+
+class Placement(Policy, ABC):
+    """Says where stored tokens live. The host copies them to the layer's device if that is elsewhere."""
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether the bytes count as disk rather than memory."""
+        return False
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Make an uninitialized contiguous tensor for a layer that computes on `device`."""
+
+
+class PartPolicy(Policy, ABC):
+    """Brings a whole part of its own, instead of making choices for the host's storage engine."""
+
+    part: ClassVar[PartName] = "kv"
+    compileable: ClassVar[bool] = False
+    """Whether the part's shapes and addresses stay fixed, for `torch.compile`."""
+
+    @abstractmethod
+    def build(self, layer: Layer) -> Part:
+        """Make an empty `KVPart`, `IndexPart` or `StatePart`, according to `part`."""
+
+    def keeps(self, layer: Layer) -> Window:
+        """Which tokens a key/value part returns. By default, all."""
+        return Window()
+
+    def nbytes(self, layer: Layer, tokens: int) -> int | None:
+        """Bytes that one row takes after `tokens`, for `plan`. None if unknown."""
+        return None

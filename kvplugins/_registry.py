@@ -1,0 +1,105 @@
+"""Finds policies and adapters through the `kvplugins` entry points."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from ._architecture import Adapter
+from ._errors import KVPluginsError, unknown
+from ._policy import Policy
+
+hookimpl = pluggy.HookimplMarker("kvplugins")
+_hookspec = pluggy.HookspecMarker("kvplugins")
+_log = logging.getLogger("kvplugins")
+
+
+class _Hooks:
+    @_hookspec
+    def register_policies(self) -> None:
+        """Return a dict from names to `Policy` subclasses."""
+
+    @_hookspec
+    def register_adapters(self) -> None:
+        """Return a dict from names to `Adapter` subclasses."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A name that a package registered."""
+
+    name: str
+    package: str
+    value: Any
+
+
+class Registry:
+    """What the installed plugins offer, and which of them failed to load."""
+
+    def __init__(self) -> None:
+        self.policies: list[Claim] = []
+        self.adapters: list[Claim] = []
+        self.failures: list[str] = []
+
+    def add(self, package: str, load: Callable[[], object]) -> None:
+        """Take all that the plugin returned by `load` offers, or nothing if any of it is broken."""
+        # A manager for each plugin, so that one failure cannot end another's hook call.
+        manager = pluggy.PluginManager("kvplugins")
+        manager.add_hookspecs(_Hooks)
+        try:
+            manager.register(load(), package)
+            manager.check_pending()
+            policies = _claims(manager.hook.register_policies(), Policy, package)
+            adapters = _claims(manager.hook.register_adapters(), Adapter, package)
+            if not (policies or adapters):
+                raise ValueError("it registers nothing; is its hook marked with @kvplugins.hookimpl?")
+            adapters = [Claim(claim.name, package, claim.value()) for claim in adapters]
+        except (Exception, SystemExit) as error:
+            self.failures.append(f"The plugin {package} failed to load and is disabled: {error!r}.")
+            _log.warning("%s", self.failures[-1])
+        else:
+            self.policies += policies
+            self.adapters += adapters
+
+    def policy(self, name: str) -> type[Policy]:
+        """The one policy class of this name."""
+        claims = [claim for claim in self.policies if claim.name == name]
+        if not claims:
+            message = unknown("cache policy", name, {claim.name for claim in self.policies}, "Installed")
+            raise KVPluginsError(" ".join([message, *self.failures]))
+        if len(claims) > 1:
+            packages = " and ".join(claim.package for claim in claims)
+            raise KVPluginsError(f"The policy name {name!r} is claimed by {packages}. Uninstall all but one.")
+        return claims[0].value
+
+    def name_of(self, policy: Policy) -> str | None:
+        """The name under which the class of `policy` is registered."""
+        return next((claim.name for claim in self.policies if claim.value is type(policy)), None)
+
+
+def _claims(results: list[Any], base: type, package: str) -> list[Claim]:
+    claims = [Claim(name, package, value) for result in results for name, value in result.items()]
+    for claim in claims:
+        if not (isinstance(claim.name, str) and claim.name.isidentifier()):
+            raise ValueError(f"the name {claim.name!r} must consist of letters, digits and underscores")
+        if not (isinstance(claim.value, type) and issubclass(claim.value, base)):
+            raise TypeError(f"{claim.name!r} must be a subclass of kvplugins.{base.__name__}")
+    return claims
+
+
+@cache
+def registry() -> Registry:
+    """The installed plugins, discovered on first use."""
+    found = Registry()
+    for point in entry_points(group="kvplugins"):
+        found.add(point.dist.name if point.dist else point.name, point.load)
+    return found
+
+
+def installed_policies() -> dict[str, type[Policy]]:
+    """The installed policy classes, by name."""
+    return {claim.name: claim.value for claim in sorted(registry().policies, key=lambda claim: claim.name)}

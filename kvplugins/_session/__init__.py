@@ -1,0 +1,1 @@
+"""Sessions: a cache that knows its tokens, and its file format."""

@@ -1,0 +1,195 @@
+"""Computes only what differs from the tokens that it already holds."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import KVPluginsError
+from .._parts import storage_bytes
+from ..hf.build import build_cache, plan
+from ..hf.carried import carrying_cache, on_our_cache
+from ..hf.forward import feed
+from . import arguments, file
+from .prefix import PADDING, Prefix, common_length
+
+CHUNK_TOKENS = 2048  # bounds the activations of a long prefill
+_MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
+
+
+class Session:
+    """A model with a cache that never computes a prefix twice. Takes the arguments of `make_cache`.
+
+    Always pass the whole sequence. A session serves one thread at a time; `fork` it for another.
+    """
+
+    def __init__(self, model: Any, spec: str = "auto", **options: Any) -> None:
+        if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
+            raise KVPluginsError(f"A session needs a loaded model that can generate, not {type(model).__name__}.")
+        self._model: Any = model
+        self._plan = plan(model, spec, **options)
+        architecture = self._plan.architecture
+        obstacle = architecture.session_obstacle
+        if architecture.encoder_decoder:
+            obstacle = "it is an encoder-decoder, where equal decoder tokens do not mean equal content"
+        elif not (architecture.takes_cache or architecture.carrier):
+            obstacle = "it takes no cache, and no adapter knows how to carry its state"
+        if obstacle:
+            raise KVPluginsError(f"A session cannot serve {type(model).__name__}: {obstacle}. Call model.generate.")
+        carrier = architecture.carrier
+        self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build_cache(self._plan))
+        self._recurrent = any("state" in (layer.parts or ()) for layer in architecture.layers)
+        self._restarts = any(layer.scan == "restarts" for layer in architecture.layers)
+        self._reused = 0
+
+    @property
+    def reused(self) -> int:
+        """The columns that the last call did not compute again."""
+        return self._reused
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in memory for the cache and its checkpoints."""
+        checkpoints = (x for checkpoint in self._prefix.checkpoints.values() for x in checkpoint.values() if x.ndim)
+        return self._prefix.cache.nbytes + storage_bytes(checkpoints)
+
+    @property
+    def disk_nbytes(self) -> int:
+        """Bytes that an offloaded cache has on disk."""
+        return self._prefix.cache.disk_nbytes
+
+    def logits(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **others: Any) -> Tensor:
+        """The next-token logits after the whole sequence, `[batch, vocab]`."""
+        arguments.drop_blank_token_types(others)
+        arguments.refuse(name for name, value in others.items() if value is not None)
+        ids, mask = arguments.checked_tokens(self._model, input_ids, attention_mask)
+        self._approach(ids, mask, closely=False)
+        return self._feed(ids, mask, ids.shape[1])[:, -1].clone()
+
+    def generate(self, inputs: Tensor | Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        """`model.generate` on the whole sequence. It takes the usual arguments, and returns the usual output."""
+        kwargs = {**inputs, **kwargs} if isinstance(inputs, Mapping) else {"input_ids": inputs, **kwargs}
+        ids, mask = kwargs.pop("input_ids"), kwargs.pop("attention_mask", None)
+        arguments.drop_blank_token_types(kwargs)
+        config = arguments.generation_config(self._model, kwargs)
+        ids, mask = arguments.checked_tokens(
+            self._model, ids, arguments.inferred_mask(ids, config) if mask is None else mask
+        )
+        if config.cache_implementation is not None:  # the model's default
+            kwargs["cache_implementation"] = None
+        branches = max(config.num_beams, config.num_return_sequences) > 1
+        tokens, prefix = self._approach(ids, mask, closely=branches), self._prefix
+        # Branches grow on a copy, and the session stays at their common prompt.
+        cache = copy.deepcopy(prefix.cache) if branches else prefix.cache
+        with prefix.doing("feeding"):
+            output = self._runner().generate(input_ids=ids, attention_mask=mask, cache=cache, **kwargs)
+            sequences = output if isinstance(output, Tensor) else output.sequences
+            if not branches:
+                reply = sequences[:, ids.shape[1] : cache.get_seq_length()].cpu()
+                self._note(torch.cat([tokens, reply], 1))
+                prefix.mark()
+        if not isinstance(output, Tensor):
+            output["cache"] = None  # it stays the session's
+        return output
+
+    def fork(self) -> "Session":
+        """An independent session at the same point, on the same model."""
+        self._prefix.recover()
+        twin = copy.copy(self)
+        twin._prefix = self._prefix.fork()
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the session to one safetensors file, atomically."""
+        self._prefix.recover()
+        prefix = self._prefix
+        self._probe()
+        saved = file.Saved(
+            self._plan.spec, self._plan.overrides, prefix.tokens, prefix.cache.state(), prefix.checkpoints
+        )
+        file.write(path, saved, self._model)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any) -> "Session":
+        """Read a session that was saved with this model. It continues exactly as the saved one would."""
+        probe = cls(model)._probe()
+        saved = file.read(path, model)
+        try:
+            session = cls(model, saved.spec, layers=saved.overrides)
+        except KVPluginsError as error:
+            raise KVPluginsError(
+                f"{os.fspath(path)!r} was saved with a policy that cannot be used here. {error}"
+            ) from error
+        file.restore(path, saved, session._prefix, model, probe)
+        return session
+
+    def _runner(self) -> Any:
+        return on_our_cache(self._model) if self._plan.architecture.carrier else self._model
+
+    def _probe(self) -> dict[str, Tensor] | None:
+        """The state after one token, if the model has its own. RWKV rescales its weights in its first forward, too."""
+        if (carrier := self._plan.architecture.carrier) is None:
+            return None
+        cache = carrying_cache(self._plan, carrier)
+        feed(self._runner(), cache, torch.zeros(1, 1, dtype=torch.long, device=self._model.device), None, 1)
+        return cache.checkpoint()
+
+    def _approach(self, ids: Tensor, mask: Tensor, closely: bool) -> Tensor:
+        """Bring the cache to within one forward pass of the end: `closely`, or where a checkpoint is due, one token.
+
+        Returns the tokens as the prefix would hold them.
+        """
+        prefix, length = self._prefix, ids.shape[1]
+        prefix.cache.check_attention_mask(mask)
+        if prefix.cache.is_compileable and length > (limit := prefix.cache.get_max_length()):
+            raise KVPluginsError(f"The sequence has {length} tokens, but the cache has max_length={limit}. Raise it.")
+        prefix.recover()
+        tokens = _as_held(ids, mask)
+        rows, common = prefix.match(tokens)
+        switch = self._plan.architecture.rope_switch
+        prefix.roll_back(0 if switch and (len(prefix) > switch) != (length > switch) else min(common, length - 1))
+        if self._restarts and not mask[:, len(prefix) :].all():  # single tokens cannot be masked
+            prefix.roll_back(0)
+        self._reused = len(prefix)
+
+        shared = min(int(common_length(tokens, tokens[:1]).min()), length - 1)
+        if len(ids) > 1 and shared >= len(prefix) + _MIN_SHARED_TOKENS and not self._restarts:
+            prefix.select(rows[:1])
+            self._advance(ids[:1], mask[:1], shared)
+            rows = torch.zeros_like(rows)
+        prefix.select(rows)
+        whole_chunks = len(prefix) + (length - 1 - len(prefix)) // CHUNK_TOKENS * CHUNK_TOKENS
+        self._advance(ids, mask, length - 1 if closely or prefix.needs_checkpoints else whole_chunks)
+        return tokens
+
+    def _advance(self, ids: Tensor, mask: Tensor, end: int) -> None:
+        """Feed up to `end` in chunks, and take a checkpoint there."""
+        switch = self._plan.architecture.rope_switch
+        while (start := len(self._prefix)) < end:
+            stop = min(start + CHUNK_TOKENS, end)
+            if self._restarts:
+                stop = start + 1 if start else end
+            if switch and stop <= switch < ids.shape[1]:  # every chunk must see that the sequence is a long one
+                stop = switch + 1
+            if stop > end or (self._recurrent and stop == start + 1 and not mask[:, start].all()):
+                break  # recurrent layers ignore the mask of a single token, so it goes with the next ones
+            self._feed(ids, mask, stop)
+        self._prefix.mark()
+
+    def _feed(self, ids: Tensor, mask: Tensor, stop: int) -> Tensor:
+        ids, mask, prefix = ids[:, :stop], mask[:, :stop], self._prefix
+        with prefix.doing("feeding"):
+            logits = feed(self._runner(), prefix.cache, ids, mask, stop - len(prefix))
+            self._note(_as_held(ids, mask))
+        return logits
+
+    def _note(self, tokens: Tensor) -> None:
+        if self._prefix.fed(tokens):
+            self._reused = 0
+
+
+def _as_held(ids: Tensor, mask: Tensor) -> Tensor:
+    return ids.masked_fill(mask == 0, PADDING).cpu()

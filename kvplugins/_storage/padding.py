@@ -1,0 +1,45 @@
+"""Which positions of each row are padding."""
+
+import torch
+from torch import Tensor
+
+
+class Padding:
+    """A boolean `[batch, positions]` that ends with the last update that had padding. Later positions are real."""
+
+    def __init__(self, real: Tensor | None = None) -> None:
+        self.real = real
+
+    @property
+    def end(self) -> int:
+        """No position from here on is padding."""
+        return 0 if self.real is None else self.real.shape[1]
+
+    def extended(self, seen: int, real: Tensor) -> "Padding":
+        """With the marks of new tokens that follow `seen` earlier ones."""
+        earlier = [] if self.real is None else [self.real]
+        return Padding(torch.cat([*earlier, real.new_ones(real.shape[0], seen - self.end), real], 1))
+
+    def cropped(self, seen: int) -> "Padding":
+        return self if self.real is None or seen >= self.end else Padding(self.real[:, :seen].clone())
+
+    def selected(self, rows: Tensor) -> "Padding":
+        return self if self.real is None else Padding(self.real.index_select(0, rows.to(self.real.device)))
+
+    def first_positions(self, count: int, device: torch.device) -> Tensor:
+        """`[batch or 1, 1, count]`: where each row's first real tokens are, or will be."""
+        ranks = torch.arange(count, device=device)
+        if self.real is None:
+            return ranks.view(1, 1, -1)
+        totals = torch.nn.functional.pad(self.real, (0, count), value=True).cumsum(1)
+        return torch.searchsorted(totals, (ranks + 1).expand(len(totals), -1).contiguous()).unsqueeze(1)
+
+    def ranks(self, positions: Tensor) -> Tensor:
+        """Each of `positions`, `[batch or 1, heads or 1, tokens]`, among the real tokens of its row; -1 if padding."""
+        if self.real is None:
+            return positions
+        real = torch.nn.functional.pad(self.real, (0, 1), value=True)
+        table = torch.where(real, real.cumsum(1) - 1, -1)
+        positions = positions.expand(len(real), -1, -1)
+        inside = positions.clamp_max(self.end)
+        return table.gather(1, inside.flatten(1)).view(inside.shape) + (positions - inside)

@@ -1,0 +1,30 @@
+"""Turns a retention rule's scores into the entries that stay."""
+
+import torch
+from torch import Tensor
+
+from .._architecture import Layer
+from .._errors import KVPluginsError
+from .._policy import Retention, View
+
+
+def score_tokens(retention: Retention, layer: Layer, keys: Tensor, values: Tensor, ranks: Tensor) -> Tensor:
+    """`[batch, heads, tokens]`: finite for real tokens, and minus infinity for padding, whose rank is -1."""
+    padding = ranks < 0
+    keys, values = (x.detach().masked_fill(padding.unsqueeze(-1), 0) for x in (keys, values))
+    scores = retention.score(View(keys=keys, values=values, positions=ranks, layer=layer))
+    rows, heads, tokens = ranks.shape
+    if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, tokens), (rows, 1, tokens)):
+        found = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+        raise KVPluginsError(
+            f"{type(retention).__name__}.score must return [batch, heads or 1, tokens] = {(rows, heads, tokens)}, "
+            f"not {found}."
+        )
+    finite = scores.float().nan_to_num(nan=torch.finfo(torch.float32).min)
+    return finite.expand(rows, heads, tokens).masked_fill(padding, -torch.inf)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    """The indices of the `count` highest scores along the last axis, in order. Among equals, the later stay."""
+    ascending = scores.argsort(dim=-1, stable=True)
+    return ascending[..., scores.shape[-1] - count :].sort(dim=-1).values

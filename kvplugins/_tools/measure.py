@@ -1,0 +1,122 @@
+"""Measures what a cache costs: bytes, time and quality. `kvplugins compare` and the benchmarks share this code."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._planner import make_plan
+from ..hf.build import build_cache, describe
+from ..hf.forward import feed
+from ..hf.stock import CacheMaker, cache_bytes
+
+SCORED_AT_ONCE = 16
+TIMED_STEPS = 16
+EXACT = "stock dynamic"
+
+
+def plugin_cache(model: Any, spec: str) -> CacheMaker:
+    """A maker of our caches. A bad spec raises now."""
+    make_plan(describe(model), spec, {})
+    return lambda tokens: build_cache(make_plan(describe(model, tokens), spec, {}))
+
+
+def seconds(device: torch.device, work: Callable[..., object], *args: Any) -> float:
+    """How long `work` takes, including what it queues on an accelerator."""
+    synchronize = (lambda: torch.accelerator.synchronize(device)) if device.type != "cpu" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    work(*args)
+    synchronize()
+    return time.perf_counter() - start
+
+
+def step_seconds(model: Any, caches: Mapping[Any, Any], rows: int, steps: int) -> dict[Any, list[float]]:
+    """The times of decode steps on warm caches. They take turns, so that noise on the machine hits all alike."""
+    times: dict[Any, list[float]] = {name: [] for name in caches}
+    for _ in range(steps):
+        for name, cache in caches.items():
+            ids = torch.ones(rows, int(cache.get_seq_length()) + 1, dtype=torch.long, device=model.device)
+            times[name].append(seconds(model.device, feed, model, cache, ids, None, 1))
+    return times
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one cache costs. Quality is the mean over the scored tokens of all passages."""
+
+    name: str
+    nbytes: int
+    disk_nbytes: int
+    prefill_seconds: float
+    decode_tokens_per_second: float
+    kl: float
+    perplexity: float
+    top1_agreement: float
+
+
+class Trial:
+    """Passages `[count, prompt + scored + 1]`, and what the exact cache predicts on them.
+
+    Each prompt is one prefill, whose logits read no cache and are not scored. The scored tokens follow in chunks.
+    """
+
+    def __init__(self, model: Any, passages: Tensor, prompt_tokens: int, exact: CacheMaker) -> None:
+        self._model, self._passages, self._prompt = model, passages.to(model.device), prompt_tokens
+        self._room = passages.shape[1] + TIMED_STEPS
+        # A recurrent scan that restarts can only be continued token by token.
+        restarts = any(layer.scan != "resumes" for layer in describe(model).layers)
+        self._chunk = 1 if restarts else SCORED_AT_ONCE
+        self._expected = []
+        for passage in self._passages.split(1):
+            cache = exact(self._room)
+            self._prefill(cache, passage)
+            self._expected.append(list(self._predictions(cache, passage)))
+
+    def _prefill(self, cache: Any, passage: Tensor) -> float:
+        prompt = passage[:, : self._prompt]
+        return seconds(self._model.device, feed, self._model, cache, prompt, None, self._prompt)
+
+    def _predictions(self, cache: Any, passage: Tensor) -> Iterator[Tensor]:
+        """Log-probabilities `[chunk, vocab]` after the tokens that follow the prompt."""
+        last = passage.shape[1] - 1
+        for start in range(self._prompt, last, self._chunk):
+            count = min(self._chunk, last - start)
+            yield feed(self._model, cache, passage[:, : start + count], None, count, count)[0].float().log_softmax(-1)
+
+    def run(self, name: str, make: CacheMaker) -> Result:
+        kl, losses, agreements, prefills, steps = [], [], [], [], []
+        for passage, expected_chunks in zip(self._passages.split(1), self._expected):
+            cache = make(self._room)
+            prefills.append(self._prefill(cache, passage))
+            targets = passage[0, self._prompt + 1 :].split(self._chunk)
+            for found, expected, target in zip(self._predictions(cache, passage), expected_chunks, targets):
+                kl.append(
+                    (expected.exp() * (expected - found)).nan_to_num(0.0).sum(1).where(~found.isnan().any(1), torch.nan)
+                )
+                losses.append(-found.gather(1, target.unsqueeze(1)))
+                agreements.append(found.argmax(1) == expected.argmax(1))
+            sizes = cache_bytes(cache), getattr(cache, "disk_nbytes", 0)
+            steps += step_seconds(self._model, {name: cache}, 1, TIMED_STEPS)[name]
+        return Result(
+            name=name,
+            nbytes=sizes[0],
+            disk_nbytes=sizes[1],
+            prefill_seconds=min(prefills),
+            decode_tokens_per_second=1 / median(steps),
+            kl=max(float(torch.cat(kl).mean()), 0.0),
+            perplexity=float(torch.cat(losses).mean().exp()),
+            top1_agreement=float(torch.cat(agreements).float().mean()),
+        )
+
+
+def passages_of(ids: Tensor, length: int, most: int) -> Tensor:
+    """Up to `most` passages of `length` tokens, evenly spread over `ids` and not overlapping."""
+    count = min(most, len(ids) // length)
+    return torch.stack(
+        [ids[start : start + length] for start in range(0, len(ids) // count * count, len(ids) // count)]
+    )

@@ -1,0 +1,47 @@
+"""Draws the results of `kvplugins compare`."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from .._errors import KVPluginsError
+from .measure import Result
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+
+
+def check_can_plot(path: Path) -> None:
+    """Refuse now what would fail after minutes of measuring."""
+    if find_spec("matplotlib") is None:
+        raise KVPluginsError("--plot needs matplotlib. Run pip install 'kvplugins[plot]' (or pip install matplotlib).")
+    if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
+        raise KVPluginsError(f"--plot needs a file in an existing folder, ending in one of {', '.join(_FORMATS)}.")
+
+
+def plot_results(results: Sequence[Result], title: str, path: Path) -> None:
+    """Memory against quality, and memory against speed."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(10, 4.6), layout="constrained")
+        quality, speed = figure.subplots(1, 2, sharex=True)
+        for index, result in enumerate(results):
+            is_stock, memory = result.name.startswith("stock "), result.nbytes / 2**20
+            color = f"C{index % 10}"
+            style = {"marker": "s" if is_stock else "o", "s": 110 if is_stock else 50, "edgecolors": color}
+            style["facecolors"] = "none" if is_stock else color
+            quality.scatter(memory, result.kl, label=result.name, clip_on=False, **style)  # type: ignore[arg-type]
+            speed.scatter(memory, result.decode_tokens_per_second, **style)  # type: ignore[arg-type]
+        quality.set_yscale("symlog", linthresh=1e-4)
+        quality.yaxis.set_major_formatter("{x:g}")
+        quality.set(
+            ylabel="KL from the exact cache (lower is better)", ylim=(0, 3 * max(1e-3, *(r.kl for r in results)))
+        )
+        speed.set(ylabel="decode tokens/s", ylim=(0, 1.15 * max(r.decode_tokens_per_second for r in results)))
+        for axes in (quality, speed):
+            axes.set(xlabel="cache in memory (MiB)", xlim=(0, 1.1 * max(r.nbytes for r in results) / 2**20))
+            axes.grid(alpha=0.25)
+        figure.suptitle(title)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        figure.savefig(path, dpi=130)

@@ -1,0 +1,1 @@
+"""All that knows the internals of transformers' caches and of `generate`."""

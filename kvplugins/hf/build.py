@@ -1,0 +1,75 @@
+"""From a model or its config to a plan and a cache."""
+
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from .._architecture import Architecture
+from .._errors import KVPluginsError
+from .._plan import Plan
+from .._planner import make_plan
+from .._registry import registry
+from .cache import PluginCache, PluginEncoderDecoderCache
+
+
+def describe(model: Any, max_tokens: int | None = None) -> Architecture:
+    """Ask the adapters about a model or a config, and add what only a loaded model knows."""
+    config = getattr(model, "config", model)
+    if not isinstance(config, PreTrainedConfig):
+        raise KVPluginsError(
+            f"Expected a transformers model or config, not {type(model).__name__}. Load one with AutoConfig or AutoModel."
+        )
+    if not registry().adapters:
+        raise KVPluginsError(" ".join(["No adapter is installed. Reinstall kvplugins with pip.", *registry().failures]))
+    architecture = Architecture()
+    claims = sorted(registry().adapters, key=lambda claim: claim.value.priority)
+    for _, peers in groupby(claims, lambda claim: claim.value.priority):
+        packages: dict[str, None] = {}
+        for claim in peers:
+            adapted = claim.value.adapt(config, architecture)
+            if not isinstance(adapted, Architecture):
+                raise KVPluginsError(f"The adapter {claim.name!r} of {claim.package} must return an Architecture.")
+            if adapted != architecture:
+                packages[claim.package] = None
+            architecture = adapted
+        if len(packages) > 1:
+            raise KVPluginsError(
+                f"The adapters of {' and '.join(packages)} both describe {config.model_type} at the same priority. "
+                "Uninstall all but one."
+            )
+
+    facts: dict[str, Any] = {"max_tokens": max_tokens and max_tokens + architecture.prefix_tokens}
+    if isinstance(model, torch.nn.Module):
+        loaded: Any = model
+        facts |= {"dtype": loaded.dtype, "device": loaded.device.type.replace("meta", "cpu")}
+        if hasattr(loaded, "generate") and not loaded._supports_default_dynamic_cache():
+            architecture = replace(architecture, takes_cache=False)
+    elif accelerator := torch.accelerator.current_accelerator(check_available=True):
+        facts["device"] = accelerator.type
+    layers = architecture.layers if architecture.takes_cache else ()
+    return replace(architecture, layers=tuple(replace(layer, **facts) for layer in layers))
+
+
+def plan(model: Any, spec: str = "auto", **options: Any) -> Plan:
+    """Say which policy each layer of a model gets, and why. Takes the arguments of `make_cache`; loads no weights."""
+    return make_plan(describe(model), spec, options)
+
+
+def build_cache(plan: Plan) -> Any:
+    if not plan.architecture.takes_cache:
+        raise KVPluginsError(
+            "This model takes no cache: it keeps its own state, if any. Call it without one, or use kvplugins.Session."
+        )
+    cache = PluginCache(plan)
+    return PluginEncoderDecoderCache(cache) if plan.architecture.encoder_decoder else cache
+
+
+def make_cache(model: Any, spec: str = "auto", **options: Any) -> Any:
+    """Make an empty `transformers.Cache` for a model or its config.
+
+    `options` are those of a one-policy spec, and `layers`: a dict from indices or slices to specs that replace `spec`.
+    """
+    return build_cache(plan(model, spec, **options))

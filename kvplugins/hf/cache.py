@@ -1,0 +1,229 @@
+"""The `transformers.Cache` that models call. It translates their calls for the parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+
+from .._architecture import PartName
+from .._errors import KVPluginsError
+from .._parts import IndexUpdate, KVPart, storage_bytes
+from .._plan import Plan
+from .stack import LayerStack
+
+_EVERY_TOKEN = 2**31 - 1
+
+
+class PluginCache(LayerStack, DynamicCache):
+    """A cache whose layers follow a plan. It derives from `DynamicCache` only because some models check for that."""
+
+    layer_class_to_replicate = None
+    offloading = False
+
+    def __init__(self, plan: Plan) -> None:
+        LayerStack.__init__(self, plan)
+        self._compileable = bool(self.layers) and all(layer.is_compileable for layer in self.layers)
+        self._restarts = any(layer.layer.scan == "restarts" for layer in plan.layers)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.plan.spec!r}, layers={len(self.layers)})"
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if key_states is None and value_states is None:  # how a layer that shares another's cache passes
+            return key_states, value_states
+        kv = self._part(layer_idx, "kv")
+        if torch.compiler.is_compiling():
+            if not self._compileable:
+                return self._update_outside_graph(key_states, value_states, layer_idx)
+            result = kv.update(key_states, value_states)
+        elif self._placed:
+            result = self._update_placed(kv, key_states, value_states, layer_idx)
+        else:
+            result = self._update(kv, key_states, value_states, layer_idx)
+        self._rows = key_states.shape[0]
+        return result
+
+    def _update(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        real = self._real
+        if real is not None and kv.seen < real.shape[1] and not self.layers[index].plan.layer.cross_attention:
+            if len(real) != len(keys):
+                raise KVPluginsError(f"The attention mask has {len(real)} rows, but the keys have {len(keys)}.")
+            real = real[:, kv.seen : kv.seen + keys.shape[-2]]
+            kv.mark_padding(torch.nn.functional.pad(real, (0, keys.shape[-2] - real.shape[1]), value=True))
+        return self._guarded(kv.update, keys, values)
+
+    def _update_placed(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        if kv is self._next_kv(-1):
+            self._reserve(keys.shape[-2])
+        was_empty = not kv.seen
+        try:
+            result = self._update(kv, keys, values, index)
+        except KVPluginsError:
+            if was_empty:  # room for the first tokens cannot be reserved, since their shapes are not known
+                self.reset()
+            raise
+        self._next_kv(index).prefetch()
+        return result
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.update(keys, values, index)
+        return keys.contiguous(), values.contiguous()  # lazy tensors cannot enter a graph
+
+    def _guarded(self, change: Callable[..., Any], *args: Any) -> Any:
+        """`_changing` for the calls of every step, where a context manager costs too much."""
+        try:
+            return change(*args)
+        except BaseException as error:
+            self.torn |= not isinstance(error, KVPluginsError)
+            raise
+
+    def _part(self, index: int, name: PartName) -> Any:
+        try:
+            return self.layers[index].parts[name]
+        except LookupError:
+            raise KVPluginsError(
+                f"The model uses the {name} part of layer {index}, which its plan does not have. Make the cache from "
+                "this model's own config; if it is, the model needs an adapter (docs/writing-a-policy.md)."
+            ) from None
+
+    def _next_kv(self, index: int) -> KVPart:
+        count = len(self.layers)
+        return next(kv for step in range(1, count + 1) if (kv := self.layers[(index + step) % count].kv))
+
+    def _reserve(self, tokens: int) -> None:
+        for layer in self.layers:
+            if layer.kv and layer.plan.placement:
+                layer.kv.reserve(tokens)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """Models call this before their first layer runs, so it is also where a step can be refused whole."""
+        if self._restarts and query_length > 1 and self.get_seq_length():
+            raise KVPluginsError(
+                "This model restarts its recurrent scan when it gets several tokens on a warm cache, which gives wrong "
+                "results. Feed one token at a time, as kvplugins.Session does, and use no speculation or chunked prefill."
+            )
+        if self._placed:
+            self._reserve(query_length)
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        if layer is None or not layer.kv or layer.plan.layer.cross_attention:
+            layer = next((item for item in self.layers if item.kv and not item.plan.layer.cross_attention), layer)
+        return layer.get_mask_sizes(query_length) if layer else (query_length, 0)
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
+        return self._part(layer_idx, "index").tail(name)
+
+    def update_compressed_states(
+        self,
+        states: Tensor,
+        layer_idx: int,
+        attention_mask: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        update = IndexUpdate(
+            name=name,
+            entries=states,
+            counts=attention_mask[:, -(query_length + 1) :],
+            seen=attention_mask.shape[1] - 1,
+            group_size=group_size,
+            tail=tail,
+            groups=groups,
+        )
+        stream = self._guarded(self._part(layer_idx, "index").update, update)
+        self._rows = states.shape[0]
+        return stream
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._part(layer_idx, "state").conv(state_idx)
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        self._part(layer_idx, "state").advance(state_idx)
+
+    def update_conv_state(
+        self,
+        conv_states: Tensor,
+        layer_idx: int,
+        state_idx: int = 0,
+        conv_kernel_size: int | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        part = self._part(layer_idx, "state")
+        if conv_kernel_size is None:
+            held = part.conv(state_idx)
+            conv_kernel_size = (conv_states if held is None else held).shape[-1]
+        inputs = self._guarded(part.update_conv, conv_states, state_idx, conv_kernel_size)
+        self._rows = conv_states.shape[0]
+        return inputs
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._part(layer_idx, "state").recurrent(state_idx)
+
+    def update_recurrent_state(
+        self, recurrent_states: Tensor | list[Tensor], layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Tensor:
+        states = [recurrent_states] if isinstance(recurrent_states, Tensor) else recurrent_states
+        return self._guarded(self._part(layer_idx, "state").update_recurrent, states, state_idx)
+
+    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+        if layer_idx is None:
+            layer_idx = max((index for index, layer in enumerate(self.layers) if "state" in layer.parts), default=0)
+        return layer_idx < len(self.layers) and self.get_conv_state(layer_idx, state_idx or 0) is not None
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        if layer_idx is not None and self.layers[layer_idx].plan.layer.scan == "stepwise":  # noqa: SIM102
+            # Mamba-1 restarts its scan on all tokens but those whose states it is asked for.
+            if self.get_recurrent_state(layer_idx) is not None:
+                return _EVERY_TOKEN
+        return super().get_recurrent_states_to_keep(layer_idx)
+
+    def early_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing to do: each layer learns its shapes from its first update."""
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._rows >= 0
+
+    @property
+    def is_compileable(self) -> bool:
+        return self._compileable
+
+    @property
+    def is_linear(self) -> list[bool]:
+        return [layer.kv is None and bool(layer.parts) for layer in self.layers]
+
+    @property
+    def is_dummy(self) -> list[bool]:
+        return [not layer.parts or layer.plan.layer.cross_attention for layer in self.layers]
+
+
+class PluginEncoderDecoderCache(EncoderDecoderCache):
+    """Our cache for the decoder's own tokens, beside an exact one for cross-attention."""
+
+    def __init__(self, cache: PluginCache) -> None:
+        super().__init__(cache, DynamicCache())
+        self.plan = cache.plan
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes allocated in memory, cross-attention included."""
+        cross = [x for layer in self.cross_attention_cache.layers for x in (layer.keys, layer.values) if x is not None]
+        return self.self_attention_cache.nbytes + storage_bytes(cross)
+
+    @property
+    def disk_nbytes(self) -> int:
+        return self.self_attention_cache.disk_nbytes
+
+
+def decoder_cache(cache: object) -> PluginCache | None:
+    """Our cache in `cache`, if there is one."""
+    if isinstance(cache, EncoderDecoderCache):
+        cache = cache.self_attention_cache
+    return cache if isinstance(cache, PluginCache) else None

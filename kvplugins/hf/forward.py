@@ -1,0 +1,42 @@
+"""One forward pass on a cache, prepared as `generate` would prepare it."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cache import decoder_cache
+from .generation import Call, running
+
+
+@cache
+def _parameters(model_class: type[Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(model_class.forward).parameters)
+
+
+@torch.no_grad()
+def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: int, scored: int = 1) -> Tensor:
+    """Feed the last `new` tokens of a whole sequence. Return the logits of the last `scored`, `[batch, scored, vocab]`."""
+    parameters = _parameters(type(model))
+    kwargs: dict[str, Any] = {"cache": cache, "use_cache": True}
+    if mask is not None and bool(mask.all()):
+        mask = None
+    if "position_ids" in parameters:
+        whole_mask = torch.ones_like(input_ids) if mask is None else mask
+        kwargs["position_ids"] = model._prepare_position_ids_for_generation(input_ids, {"attention_mask": whole_mask})
+    if "logits_to_keep" in parameters:
+        kwargs["logits_to_keep"] = scored
+    ours = decoder_cache(cache)
+    if ours is not None:
+        ours.set_attention_mask(mask)
+    with running(Call(model, ours, cache)):
+        inputs = model.prepare_inputs_for_generation(
+            input_ids,
+            next_sequence_length=new,
+            attention_mask=mask,
+            is_first_iteration=new == input_ids.shape[1],
+            **kwargs,
+        )
+        return model(**inputs, return_dict=True).logits[:, -scored:]

@@ -1,0 +1,44 @@
+"""The exact default for every layer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+import kvplugins
+
+from . import kernels
+from .full import Full
+from .indexed import Indexed
+from .linear import Linear
+from .sliding import Sliding
+
+
+@dataclass(frozen=True)
+class Exact(kvplugins.Codec):
+    """Never seals. It is a codec so that it can bring fused attention."""
+
+    residual = None
+
+    def encode(self, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
+        return {"tokens": x}
+
+    def decode(self, parts: dict[str, Tensor], site: kvplugins.Site) -> Tensor:
+        return parts["tokens"]
+
+    def attend(self, attention: kvplugins.Attention) -> Tensor | None:
+        return kernels.attend(attention, None)
+
+    def remark(self, layer: kvplugins.Layer) -> str | None:
+        return kernels.obstacle(layer, packed=False)
+
+
+@dataclass(frozen=True)
+class Auto(kvplugins.Policy):
+    """What each layer needs, exactly: full, sliding, indexed or linear. Runs on every model."""
+
+    def for_layer(self, layer: kvplugins.Layer) -> list[kvplugins.Policy]:
+        return [Sliding() if layer.window else Full(), Exact(), Indexed(), Linear()]
+
+    @classmethod
+    def status(cls) -> str:
+        return kernels.status()

@@ -1,0 +1,66 @@
+"""Chooses between the C kernel, the Triton kernel and the torch reference."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from . import cpu, gpu, reference
+from .layout import Packing
+from .reference import dequantize
+
+__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "status"]
+
+SWITCH = "KVPLUGINS_KERNELS"
+
+
+def _enabled() -> bool:
+    setting = os.environ.get(SWITCH) or "on"
+    if setting not in ("on", "off", "1", "0"):
+        raise kvplugins.KVPluginsError(f"{SWITCH} must be 'on' or 'off', not {setting!r}.")
+    return setting in ("on", "1")
+
+
+def attend(attention: kvplugins.Attention, packing: Packing | None) -> Tensor | None:
+    """Fused attention, or None where torch should do it. `packing` describes the sealed blocks, if there can be any."""
+    if not _enabled():
+        return None
+    if attention.query.is_cpu:
+        return cpu.attend(attention, packing) if cpu.is_faster(attention) else None
+    return gpu.attend(attention, packing) if attention.query.is_cuda and packing and attention.keys.blocks else None
+
+
+def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
+    """Quantize `[..., depth, lanes]` in groups of lanes. See `layout`."""
+    if x.is_cpu and cpu.library() and _enabled():
+        return cpu.quantize(x, bits, group_size)
+    return reference.quantize(x, bits, group_size)
+
+
+def obstacle(layer: kvplugins.Layer, packed: bool) -> str | None:
+    """Why a layer that could use a fused kernel will not."""
+    if not layer.fusable:
+        return None  # the host says so itself
+    if not _enabled():
+        return f"no fused kernel: {SWITCH} is off"
+    if layer.dtype not in cpu.FORMATS:
+        return f"no fused kernel for {layer.dtype}"
+    if layer.device == "cpu":
+        return None if cpu.library() else "no fused kernel: the C kernel was not built"
+    if layer.device == "cuda" and packed:
+        return None if find_spec("triton") else "no fused kernel: triton is not installed"
+    return f"no fused kernel on {layer.device}"
+
+
+def status() -> str:
+    """Which kernels are in use."""
+    if not _enabled():
+        return f"kernel: torch path ({SWITCH} is off)"
+    if not cpu.library():
+        text = "kernel: torch path (the C kernel was not built; reinstall with a C compiler that has OpenMP)"
+    else:
+        text = f"kernel: C, {cpu.instruction_sets()[-1]}"
+    return text + ("; Triton on CUDA" if torch.cuda.is_available() and find_spec("triton") else "")

@@ -1,0 +1,89 @@
+/* Fused decode attention and quantization, behind a plain C ABI. `cpu.py` checks all sizes; `layout.py` has the layout.
+ *
+ * Each algorithm is written once on vectors of WIDTH floats. This file includes itself once per instruction set. */
+#ifndef WIDTH
+
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef int64_t i64;
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+/* A tensor's address, and its strides in bytes along batch, head and a third axis. Later axes are dense. */
+struct span { i64 address, batch, head, step; };
+struct side { i64 dim, bits, format; struct span tail, first, codes, scales; };
+struct call {
+    i64 batch, heads, repeats, queries, blocks, group, skip, tail, first, threads, query_format, boolean_mask, output;
+    struct span query, mask, columns;
+    struct side keys, values;
+};
+struct quantization { i64 blocks, depth, lanes, bits, group, rounds, threads, input, codes, scales; };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define JOIN_(name, width) name##_##width
+#define JOIN(name, width) JOIN_(name, width)
+#define NAME(name) JOIN(name, WIDTH)
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 pieces(i64 total, i64 size) { return (total + size - 1) / size; }
+INLINE const char *at(const struct span *s, i64 batch, i64 head, i64 index) {
+    return (const char *)(intptr_t)(s->address + batch * s->batch + head * s->head + index * s->step);
+}
+
+/* Only ragged sizes need this. It stays out of line, so that it does not weigh on the loops. */
+static __attribute__((noinline, cold)) const void *copy_partly(void *to, size_t size, const void *from, size_t used) {
+    return memcpy(memset(to, 0, size), from, used);
+}
+
+#define WIDTH 4
+#include "native.c"
+#undef WIDTH
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+BEGIN_TARGET("avx2,fma,f16c")
+#define WIDTH 8
+#include "native.c"
+#undef WIDTH
+END_TARGET
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+#define WIDTH 16
+#include "native.c"
+#undef WIDTH
+END_TARGET
+
+#define HAS __builtin_cpu_supports
+int kv_best_level(void) {
+    if (!HAS("avx2") || !HAS("fma")) return 0; /* every processor with these has F16C too */
+    return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") ? 2 : 1;
+}
+#define FOR_LEVEL(level, name) ((level) == 2 ? name##_16 : (level) == 1 ? name##_8 : name##_4)
+#else
+int kv_best_level(void) { return 0; }
+#define FOR_LEVEL(level, name) name##_4
+#endif
+
+int kv_attend(const struct call *call, float scale, int level) { return FOR_LEVEL(level, attend)(call, scale); }
+void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
+
+#else
+#include "vector.h"
+
+#include "attend.h"
+#include "quantize.h"
+#endif

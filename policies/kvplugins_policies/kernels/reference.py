@@ -1,0 +1,93 @@
+"""Quantization and attention in plain torch. The kernels are tested against this, and it serves where they cannot."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import kvplugins
+
+from .layout import Packing
+
+REFIT_ROUNDS = 4
+_LARGEST = torch.finfo(torch.bfloat16).max
+
+
+def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
+    """Quantize `[..., depth, lanes]`. All arithmetic is on halves of the numbers, whose differences cannot overflow."""
+    lanes, levels = x.shape[-1], 2**bits - 1
+    halves = x.float().clamp(-_LARGEST, _LARGEST) * 0.5
+    whole = lanes // group_size * group_size
+    runs = [halves[..., :whole].unflatten(-1, (-1, group_size))] if whole else []
+    runs += [halves[..., whole:].unsqueeze(-2)] if whole < lanes else []
+    fitted = [_fit(groups, levels) for groups in runs]
+    codes = torch.cat([codes.flatten(-2) for codes, _ in fitted], -1)
+    scales = torch.cat([scales for _, scales in fitted], -1)
+    return {"codes": _pack(codes, bits), "scales": scales.mT.contiguous()}
+
+
+def _fit(halves: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+    """Codes for `[..., depth, groups, lanes]`, and their scales and offsets as `[..., 2, depth, groups]`."""
+    low = halves.amin(-1, keepdim=True)
+    span = halves.amax(-1, keepdim=True) - low
+    unit = (halves - low) / span.clamp_min(torch.finfo(torch.float32).tiny)
+    mean = unit.mean(-1, keepdim=True)
+    step, base = torch.full_like(low, 1 / levels), torch.zeros_like(low)
+    for _ in range(REFIT_ROUNDS):  # choose codes for the line, then the least-squares line for the codes
+        codes = ((unit - base) / step).round().clamp(0, levels)
+        code_mean = codes.mean(-1, keepdim=True)
+        centered = codes - code_mean
+        variance = (centered * centered).sum(-1, keepdim=True)
+        step = torch.where(variance > 0, (centered * unit).sum(-1, keepdim=True) / variance, step)
+        base = mean - step * code_mean
+    # The offset is rounded down and the scale reaches from there to the top, so rounding clips nothing.
+    bottom = (2 * (low + base * span)).clamp(-_LARGEST, _LARGEST)
+    offset = bottom.bfloat16()
+    offset = torch.where(offset > bottom, offset.nextafter(offset.new_tensor(-torch.inf)), offset)
+    half_offset = offset.float() * 0.5
+    scale = (2 * (step * span + (bottom * 0.5 - half_offset) / levels)).clamp_max(_LARGEST).bfloat16()
+    codes = ((halves - half_offset) / (scale.float() * 0.5)).nan_to_num(0).round().clamp(0, levels)
+    return codes.to(torch.uint8), torch.stack([scale[..., 0], offset[..., 0]], -3)
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device).unsqueeze(1)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    per_byte = 8 // bits
+    codes = pad(codes, (0, 0, 0, -codes.shape[-2] % per_byte)).unflatten(-2, (-1, per_byte))
+    return (codes << _shifts(bits, codes.device)).sum(-2, dtype=torch.uint8)
+
+
+def dequantize(parts: dict[str, Tensor], bits: int, group_size: int, dtype: torch.dtype) -> Tensor:
+    """Invert `quantize`. The result is finite in `dtype`."""
+    packed, (scale, offset) = parts["codes"], (parts["scales"].float() * 0.5).mT.unsqueeze(-1).unbind(-4)
+    lanes, depth = packed.shape[-1], scale.shape[-3]
+    codes = (packed.unsqueeze(-2) >> _shifts(bits, packed.device)).bitwise_and_(2**bits - 1)
+    codes = codes.flatten(-3, -2)[..., :depth, :]
+    if lanes > group_size and lanes % group_size:
+        codes = pad(codes, (0, -lanes % group_size))
+    x = codes.unflatten(-1, (scale.shape[-2], -1)).float().mul_(scale).add_(offset).mul_(2)
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return x.clamp_(-largest, largest).flatten(-2)[..., :lanes]
+
+
+def attend(call: kvplugins.Attention, packing: Packing | None) -> Tensor:
+    """What every attention kernel must compute, in float32."""
+    sides = []
+    for stored in (call.keys, call.values):
+        x = stored.tail.float()
+        if packing and stored.blocks:
+            is_keys = stored is call.keys
+            bits = packing.key_bits if is_keys else packing.value_bits
+            blocks = dequantize(dict(stored.blocks), bits, packing.group_size, torch.float32)
+            x = torch.cat([(blocks.mT if is_keys else blocks).flatten(2, 3)[:, :, call.skip :], x], 2)
+        if call.first_columns is not None and stored.first is not None:
+            for column, token in zip(call.first_columns.unbind(2), stored.first.float().unbind(2)):
+                here = torch.arange(call.length, device=x.device) == column.unsqueeze(2)
+                x = torch.where(here.unsqueeze(3), token.unsqueeze(2), x)
+        sides.append(x)
+    mask = call.mask if call.mask is None or call.mask.dtype == torch.bool else call.mask.float()
+    return torch.nn.functional.scaled_dot_product_attention(
+        call.query.float(), sides[0], sides[1], mask, scale=call.scale, enable_gqa=True
+    )

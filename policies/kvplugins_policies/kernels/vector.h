@@ -1,0 +1,99 @@
+/* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Only widening loads need intrinsics. */
+#define vec NAME(vec)
+#define ivec NAME(ivec)
+#define splat NAME(splat)
+#define choose NAME(choose)
+#define vmax NAME(vmax)
+#define vmin NAME(vmin)
+#define load NAME(load)
+#define load_bytes NAME(load_bytes)
+#define store NAME(store)
+#define add_to NAME(add_to)
+#define first_lanes NAME(first_lanes)
+#define fold NAME(fold)
+#define total NAME(total)
+#define vexp NAME(vexp)
+
+typedef float vec __attribute__((vector_size(4 * WIDTH)));
+typedef int32_t ivec __attribute__((vector_size(4 * WIDTH)));
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec which, vec yes, vec no) { return (vec)((which & (ivec)yes) | (~which & (ivec)no)); }
+INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
+INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
+
+/* Numbers `index` to `index + count` of an array in `format`, then zeros. Reads nothing past them. */
+INLINE vec load(const void *array, i64 index, i64 count, i64 format) {
+    const i64 size = format == FLOAT32 ? 4 : 2;
+    const char *from = (const char *)array + index * size;
+    char partial[4 * WIDTH] __attribute__((aligned(4 * WIDTH)));
+    if (__builtin_expect(count < WIDTH, 0)) from = copy_partly(partial, sizeof partial, from, count * size);
+    vec x;
+    if (format == FLOAT32) return memcpy(&x, from, sizeof x), x;
+#if WIDTH == 16
+    const __m256i raw = _mm256_loadu_si256((const void *)from);
+    return format == FLOAT16 ? (vec)_mm512_cvtph_ps(raw) : (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(raw), 16);
+#elif WIDTH == 8
+    const __m128i raw = _mm_loadu_si128((const void *)from);
+    return format == FLOAT16 ? (vec)_mm256_cvtph_ps(raw) : (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(raw), 16);
+#else
+    typedef uint32_t words __attribute__((vector_size(16)));
+    uint16_t raw[4];
+    memcpy(raw, from, sizeof raw);
+    const words bits = {raw[0], raw[1], raw[2], raw[3]};
+    if (format == BFLOAT16) return (vec)(bits << 16);
+    const words magnitude = (words)((vec)((bits & 0x7fff) << 13) * 0x1p112f); /* moves the exponent's bias */
+    return (vec)(magnitude | (bits & 0x8000) << 16 | ((words)((bits & 0x7c00) == 0x7c00) & 0x7f800000));
+#endif
+}
+
+INLINE void add_to(float *to, vec x) { store(to, load(to, 0, WIDTH, FLOAT32) + x); }
+
+INLINE ivec first_lanes(i64 count) {
+    static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(lanes, 0, WIDTH, FLOAT32) < (float)count;
+}
+
+INLINE ivec load_bytes(const uint8_t *from, i64 count) {
+    uint8_t partial[WIDTH];
+    if (__builtin_expect(count < WIDTH, 0)) from = copy_partly(partial, sizeof partial, from, count);
+#if WIDTH == 16
+    return (ivec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+#elif WIDTH == 8
+    return (ivec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
+#else
+    return (ivec){from[0], from[1], from[2], from[3]};
+#endif
+}
+
+/* The sums of neighbouring lanes of `a`, then those of `b`. */
+INLINE vec fold(vec a, vec b) {
+#undef EVERY_OTHER
+#if WIDTH == 16
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, \
+                       i + 16, i + 18, i + 20, i + 22, i + 24, i + 26, i + 28, i + 30
+#elif WIDTH == 8
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14
+#else
+#define EVERY_OTHER(i) i, i + 2, i + 4, i + 6
+#endif
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, EVERY_OTHER(0)) + __builtin_shufflevector(a, b, EVERY_OTHER(1));
+#else
+    return __builtin_shuffle(a, b, (ivec){EVERY_OTHER(0)}) + __builtin_shuffle(a, b, (ivec){EVERY_OTHER(1)});
+#endif
+}
+
+INLINE float total(vec x) {
+    for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold(x, x);
+    return x[0];
+}
+
+/* e to the x, for x <= 0: a power of two times a Taylor polynomial. Zero where it would be subnormal. */
+INLINE vec vexp(vec x) {
+    const vec shifted = x * 1.44269504f + 0x1.8p23f; /* leaves the nearest integer in the low bits */
+    const vec n = shifted - 0x1.8p23f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    const vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return choose(x < -80.f, splat(0), series * (vec)((((ivec)shifted + 127) & 0xff) << 23));
+}

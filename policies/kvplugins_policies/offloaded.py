@@ -1,0 +1,75 @@
+"""Places stored tokens in host memory or in files."""
+
+import os
+import tempfile
+import warnings
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+_SAVES_NOTHING = "offloaded(to='cpu') saves nothing for a model on the CPU; to='disk' does"
+
+
+@dataclass(frozen=True)
+class Offloaded(kvplugins.Placement):
+    """The same data in pinned host memory (`to="cpu"`) or in memory-mapped files (`to="disk"`, in `directory`)."""
+
+    to: Literal["cpu", "disk"] | None = None
+    directory: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.directory is not None and self.to == "cpu":
+            raise ValueError("directory applies to to='disk' only.")
+        if self.directory is not None and not os.path.isdir(os.path.expanduser(self.directory)):
+            raise ValueError(f"the directory {self.directory!r} does not exist. Create it, or name another.")
+
+    def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy:
+        return replace(self, to=self.to or ("disk" if layer.device == "cpu" or self.directory else "cpu"))
+
+    @property
+    def on_disk(self) -> bool:
+        return self.to == "disk"
+
+    def remark(self, layer: kvplugins.Layer) -> str:
+        if self.on_disk:
+            return "on disk"
+        return _SAVES_NOTHING if layer.device == "cpu" else "in host memory"
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self.on_disk:
+            return self._map_file(prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        if device.type == "cpu":
+            warnings.warn(_SAVES_NOTHING, stacklevel=1)
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+
+    def _map_file(self, size: int) -> Tensor:
+        """Map a new file that has no name, so that it is private and disappears with the process, however that ends."""
+        if os.name != "posix":
+            raise kvplugins.KVPluginsError("offloaded(to='disk') needs Linux or macOS. Use to='cpu' or kivi instead.")
+        # Not the temporary folder, which is often memory.
+        directory = Path(self.directory or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        try:
+            if self.directory is None:
+                directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=directory) as file:
+                # Claim the blocks now: writing through a map to a hole on a full disk would be a SIGBUS.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, size)
+                else:
+                    file.writelines(bytes(min(1 << 20, size - done)) for done in range(0, size, 1 << 20))
+                    file.flush()
+                # Unlike the mmap module, torch keeps no descriptor open, and a cache has hundreds of buffers.
+                return torch.from_file(
+                    f"/dev/fd/{file.fileno()}", shared=True, size=size, dtype=torch.uint8, device="cpu"
+                )
+        except (OSError, RuntimeError) as error:
+            raise kvplugins.KVPluginsError(
+                f"Cannot put {size:,} bytes of the cache on the disk at {str(directory)!r}: {error}. "
+                "Free some space, or name a writable folder with offloaded(directory=...)."
+            ) from error
