@@ -61,6 +61,8 @@ class Carrier(ABC):
     """The name of the state in the arguments and in the output of the model's forward."""
     reads_mask: bool = False
     """If False, the session keeps padding out of the state itself."""
+    batches_single_tokens: bool = True
+    """If False, the session feeds a single token to one row at a time."""
 
     @abstractmethod
     def unpack(self, state: Any) -> dict[str, Tensor]:

@@ -66,3 +66,56 @@ def generate(model, ids, spec=None, new=6, mask=None, **options):
 
 def close(found, expected, tolerance=1e-4):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def uncached_logits(model, sequences, steps):
+    """What a forward without a cache gives for the last `steps` tokens of `sequences`."""
+    return model(sequences[:, :-1], use_cache=False).logits[:, -steps:]
+
+
+def layers_config(*kinds, window=None):
+    """A config for driving a cache by hand."""
+    made = transformers.LlamaConfig(num_hidden_layers=len(kinds), hidden_size=32, num_attention_heads=2)
+    made.layer_types, made.sliding_window = [f"{kind}_attention" for kind in kinds], window
+    return made
+
+
+def numbered(*rows):
+    """Keys or values in which each token is its own number."""
+    return torch.tensor(rows, dtype=torch.float32)[:, None, :, None]
+
+
+def noise(length, rows=1, dim=16, seed=0):
+    return torch.randn(rows, 2, length, dim, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same_state(cache, expected):
+    torch.testing.assert_close(cache.state(), expected, atol=0, rtol=0)
+
+
+def state_of(cache):
+    return {name: x.clone() for name, x in cache.state().items()}
+
+
+@cache
+def long_rope_model():
+    """Phi-3, which rotates all its keys anew past 12 tokens."""
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+    sizes = {
+        "vocab_size": 128,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    made = transformers.Phi3Config(
+        **sizes,
+        original_max_position_embeddings=12,
+        max_position_embeddings=48,
+        rope_parameters=rope,
+        initializer_range=0.2,
+        pad_token_id=0,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(made).eval()

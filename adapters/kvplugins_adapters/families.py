@@ -78,12 +78,14 @@ class CrossAttention(_Family):
         cross = getattr(decoder_of(config), "cross_attention_layers", None)
         if not isinstance(cross, list | tuple):
             return architecture
-        changed = {"cross_attention": True, "can_evict": False, "can_preallocate": False}
-        return change_layers(architecture, lambda layer: changed if layer.index in cross else {})
+        return change_layers(
+            architecture, lambda layer: {"cross_attention": layer.index in cross, "can_preallocate": False}
+        )
 
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
-_WHOLE_SEQUENCE = {"bloom", "mpt"}
+_CANNOT_EVICT = {"bloom", "mpt"}
+_CANNOT_PREALLOCATE = {"blt", "cpmant", "moshi", "prophetnet"}
 
 
 class Positions(_Family):
@@ -92,8 +94,10 @@ class Positions(_Family):
     def adapt(self, config: Any, architecture: Architecture) -> Architecture:
         decoder = decoder_of(config)
         biased = first_set(decoder, "relative_attention_num_buckets", "position_bias_num_buckets", "num_buckets")
-        if biased or getattr(decoder, "alibi", False) or decoder.model_type in _WHOLE_SEQUENCE:
+        if biased or getattr(decoder, "alibi", False) or decoder.model_type in _CANNOT_EVICT:
             architecture = change_layers(architecture, lambda layer: {"can_evict": False})
+        if decoder.model_type in _CANNOT_PREALLOCATE:
+            architecture = change_layers(architecture, lambda layer: {"can_preallocate": False})
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
         rope = getattr(decoder, "rope_parameters", None)

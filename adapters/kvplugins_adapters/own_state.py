@@ -15,6 +15,7 @@ class Rwkv(kvplugins.Carrier):
     """Five tensors: two shifted inputs, then the numerator, denominator and running maximum of the attention."""
 
     argument = "state"
+    batches_single_tokens = False  # the model would mix the rows' shifted inputs
 
     def unpack(self, state: Any) -> dict[str, Tensor]:
         return {str(index): x for index, x in enumerate(state)}

@@ -1,5 +1,6 @@
 """`kvplugins conformance` and `kvplugins new`."""
 
+import os
 from collections import Counter
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -31,6 +32,8 @@ def conformance(
         raise KVPluginsError(
             "This needs hypothesis. Run pip install 'kvplugins[conformance]' (or pip install hypothesis)."
         )
+    # Otherwise hypothesis leaves a folder in the working directory.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.expanduser("~/.cache/kvplugins-hypothesis"))
     from kvplugins_conformance import cases
 
     checked_device(device)

@@ -110,7 +110,7 @@ def compare(
                 skipped[name] = " ".join(str(error).split())[:160]
 
     method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {str(loaded.dtype).removeprefix('torch.')}, {device}"
-    unused = [r.name for r in results if r.name in specs and r.kl < 1e-9 and not build.plan(config, r.name).exact]
+    unused = [r.name for r in results if r.name in specs and r.kl < 1e-6 and not build.plan(config, r.name).exact]
     notes = [f"{name} lost nothing: the passages may be too short for it to take effect." for name in unused]
     if as_json:
         sizes = {"passages": len(chosen), "prompt_tokens": tokens, "scored_tokens": scored}

@@ -41,7 +41,7 @@ class Session:
             raise KVPluginsError(f"A session cannot serve {type(model).__name__}: {obstacle}. Call model.generate.")
         carrier = architecture.carrier
         self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build_cache(self._plan))
-        self._recurrent = any("state" in (layer.parts or ()) for layer in architecture.layers)
+        self._recurrent = any("state" in layer.parts for layer in self._prefix.cache.layers)
         self._restarts = any(layer.scan == "restarts" for layer in architecture.layers)
         self._reused = 0
 

@@ -323,7 +323,8 @@ class Engine(KVPart):
             usable = self._padding.ranks(positions) >= self._first_tokens
         for track in self._tracks:
             track.seal(blocks, usable)
-            track.tail.trim()
+            for buffer in track.buffers():
+                buffer.trim()
         self._blocks += blocks
 
     def _evict_by_score(self, scorer: Retention) -> None:

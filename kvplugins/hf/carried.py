@@ -45,17 +45,27 @@ class CarriedState(Part):
         tensors = self._tensors or carrier.unpack(carrier.pack(model, len(input_ids), {}))
         logits = []
         for start, end in pairwise(edges):
-            # Models change their state in place.
-            copies = {name: x.clone() if carrier.token_axis(name) is None else x for name, x in tensors.items()}
-            state = {carrier.argument: carrier.pack(model, len(input_ids), copies)}
-            output = model(input_ids=input_ids[:, start:end], **state, **kwargs)
-            before, tensors = tensors, carrier.unpack(output[carrier.argument])
+            before, (piece, tensors) = tensors, self._forward(model, input_ids[:, start:end], tensors, kwargs)
             if mask is not None and not carrier.reads_mask:
                 real = mask[:, start]
                 tensors = {n: x.where(real.view(-1, *[1] * (x.ndim - 1)), before[n]) for n, x in tensors.items()}
-            logits.append(output.logits)
+            logits.append(piece)
         self._tensors, self._seen = tensors, self._seen + count
         return torch.cat(logits, 1)
+
+    def _forward(
+        self, model: Any, ids: Tensor, tensors: dict[str, Tensor], kwargs: dict[str, Any]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        carrier = self._carrier
+        if ids.shape[1] == 1 and len(ids) > 1 and not carrier.batches_single_tokens:
+            rows = [slice(row, row + 1) for row in range(len(ids))]
+            results = [self._forward(model, ids[r], {name: x[r] for name, x in tensors.items()}, kwargs) for r in rows]
+            logits, states = zip(*results)
+            return torch.cat(logits), {name: torch.cat([state[name] for state in states]) for name in states[0]}
+        # Models change their state in place.
+        copies = {name: x.clone() if carrier.token_axis(name) is None else x for name, x in tensors.items()}
+        output = model(input_ids=ids, **{carrier.argument: carrier.pack(model, len(ids), copies)}, **kwargs)
+        return output.logits, carrier.unpack(output[carrier.argument])
 
     def can_crop(self, tokens: int) -> bool:
         return tokens in (0, self._seen)
@@ -75,7 +85,7 @@ class CarriedState(Part):
         self._seen = int(state["seen"]) if state else 0
 
     def checkpoint(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self.state().items() if self._carrier.token_axis(name) is None}
+        return {name: x for name, x in self.state().items() if name == "seen" or self._carrier.token_axis(name) is None}
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
         axes = {name: axis for name in self._tensors if (axis := self._carrier.token_axis(name)) is not None}

@@ -18,7 +18,7 @@ def _parameters(model_class: type[Any]) -> frozenset[str]:
 
 @torch.no_grad()
 def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: int, scored: int = 1) -> Tensor:
-    """Feed the last `new` tokens of a whole sequence. Return the logits of the last `scored`, `[batch, scored, vocab]`."""
+    """Feed the last `new` tokens of a whole sequence. Return the last logits, `[batch, scored, vocab]`."""
     parameters = _parameters(type(model))
     kwargs: dict[str, Any] = {"cache": cache, "use_cache": True}
     if mask is not None and bool(mask.all()):
@@ -26,8 +26,6 @@ def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: in
     if "position_ids" in parameters:
         whole_mask = torch.ones_like(input_ids) if mask is None else mask
         kwargs["position_ids"] = model._prepare_position_ids_for_generation(input_ids, {"attention_mask": whole_mask})
-    if "logits_to_keep" in parameters:
-        kwargs["logits_to_keep"] = scored
     ours = decoder_cache(cache)
     if ours is not None:
         ours.set_attention_mask(mask)
@@ -39,4 +37,6 @@ def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: in
             is_first_iteration=new == input_ids.shape[1],
             **kwargs,
         )
+        if "logits_to_keep" in parameters:  # last, since some models' preparation overwrites it
+            inputs["logits_to_keep"] = scored
         return model(**inputs, return_dict=True).logits[:, -scored:]

@@ -23,7 +23,9 @@ struct call {
 struct quantization { i64 blocks, depth, lanes, bits, group, rounds, threads, input, codes, scales; };
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLLED /* sanitizer builds turn it off, to compile quickly */
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define JOIN_(name, width) name##_##width
 #define JOIN(name, width) JOIN_(name, width)
 #define NAME(name) JOIN(name, WIDTH)

@@ -23,13 +23,15 @@ _MAX_SPLITS = 63
 
 
 @triton.jit
-def _widen(pointer: Any, inside: Any) -> Any:
+def _widen(pointer: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """Load bfloat16, given as int16."""
     return (tl.load(pointer, inside, other=0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _unpack(codes: Any, depth: Any, lane: Any, lanes: Any, inside: Any, BITS: tl.constexpr) -> Any:
+def _unpack(
+    codes: tl.tensor, depth: tl.tensor, lane: tl.tensor, lanes: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
     """Codes at `[depth, lane]`."""
     packed = tl.load(codes + (depth[:, None] * BITS // 8) * lanes + lane[None, :], inside, other=0).to(tl.int32)
     return ((packed >> (depth[:, None] * BITS % 8)) & ((1 << BITS) - 1)).to(tl.float32)
@@ -37,9 +39,9 @@ def _unpack(codes: Any, depth: Any, lane: Any, lanes: Any, inside: Any, BITS: tl
 
 @triton.jit
 def _absorb(
-    running: Any, scores: Any, values: Any, columns: Any, visible: Any, mask: Any, in_rows: Any,
+    running: tl.tuple, scores: tl.tensor, values: tl.tensor, columns: tl.tensor, visible: tl.tensor, mask: tl.tensor, in_rows: tl.tensor,
     MASK: tl.constexpr, PRECISION: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
     """Mask a tile's scores, and add the tile to the running softmax."""
     maximum, total, output = running
     visible = in_rows[:, None] & visible[None, :]
@@ -55,7 +57,7 @@ def _absorb(
 
 
 @triton.jit
-def _not_replaced(columns: Any, first_columns: Any, FIRST: tl.constexpr) -> Any:
+def _not_replaced(columns: tl.tensor, first_columns: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
     kept = columns >= 0
     for index in range(FIRST):
         kept = kept & (columns != tl.load(first_columns + index))
@@ -63,12 +65,20 @@ def _not_replaced(columns: Any, first_columns: Any, FIRST: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _start(span: Any, batch: Any, head: Any) -> Any:
+def _start(span: tl.tuple, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
     return span[0] + batch * span[1] + head * span[2]
 
 
 @triton.jit
-def _exact(span: Any, batch: Any, head: Any, token: Any, inside: Any, channel: Any, DIM: tl.constexpr) -> Any:
+def _exact(
+    span: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    inside: tl.tensor,
+    channel: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
     """Exact tokens as float32 `[token, channel]`."""
     pointer = _start(span, batch, head) + token[:, None] * span[3] + channel[None, :]
     return tl.load(pointer, inside[:, None] & (channel[None, :] < DIM), other=0.0).to(tl.float32)
@@ -76,8 +86,8 @@ def _exact(span: Any, batch: Any, head: Any, token: Any, inside: Any, channel: A
 
 @triton.jit(do_not_specialize=["blocks", "per_split", "skip", "tail"])
 def attend_split(
-    query: Any, mask: Any, columns: Any, keys: Any, values: Any, partial: Any,
-    heads: int, repeats: int, queries: int, blocks: int, per_split: int, skip: int, tail: int, scale: float,
+    query: tl.tuple, mask: tl.tuple, columns: tl.tuple, keys: tl.tuple, values: tl.tuple, partial: tl.tensor,
+    heads: tl.int32, repeats: tl.int32, queries: tl.int32, blocks: tl.int32, per_split: tl.int32, skip: tl.int32, tail: tl.int32, scale: tl.float32,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
     GROUP: tl.constexpr, FIRST: tl.constexpr, MASK: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
@@ -147,7 +157,12 @@ def attend_split(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
-    partial: Any, output: Any, splits: int, DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+    partial: tl.tensor,
+    output: tl.tensor,
+    splits: tl.int32,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
     row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     result, in_splits = partial + (row * splits + split) * (DIM + 2), split < splits

@@ -1,0 +1,85 @@
+"""What the benchmarks share. The measuring itself is that of `kvplugins compare`."""
+
+import argparse
+import platform
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+
+import kvplugins
+from kvplugins._tools import measure
+from kvplugins.hf.stock import stock_caches
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DYNAMIC, STATIC, QUANTO, HQQ = "stock dynamic", "stock static", "stock quanto 4-bit", "stock HQQ 4-bit"
+
+
+def run(description, sections, configure=lambda parser: None):
+    """Run the sections that the command line names, or all. Each is a function of the parsed arguments."""
+    parser = argparse.ArgumentParser(description=description)
+    names = {section.__name__: section for section in sections}
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {', '.join(names)}")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    configure(parser)
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(names):
+        parser.error(f"no section {min(unknown)}")
+    torch.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    hardware = torch.cuda.get_device_name(options.device) if options.device.startswith("cuda") else processor()
+    print(f"{hardware}, {options.threads} threads, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(kvplugins.installed_policies()["kivi"].status())
+    for name in options.sections or names:
+        print(f"\n## {name}: {names[name].__doc__}", flush=True)
+        names[name](options)
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
+
+
+def load(dtype, device="cpu"):
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device).eval()
+
+
+def maker(model, name):
+    return stock_caches(model.config).get(name) or measure.plugin_cache(model, name)
+
+
+def filled(model, name, tokens, rows=1, room=64):
+    """A cache that holds random keys and values. Decoding takes the same time on them, and they need no prefill."""
+    cache = maker(model, name)(tokens + room)
+    for item in kvplugins.plan(model).layers:
+        layer = item.layer
+        x = torch.randn(rows, layer.heads, tokens, layer.key_dim, dtype=model.dtype, device=model.device)
+        cache.update(x, x, layer.index)
+    return cache
+
+
+def available(model, names):
+    """Those of `names` that can run here."""
+    for name in names:
+        try:
+            measure.step_seconds(model, {name: filled(model, name, 64)}, 1, 1)
+        except Exception as error:
+            print(f"({name} cannot run: {str(error)[:100]})")
+        else:
+            yield name
+
+
+def step_ms(model, caches, rows=1, steps=40):
+    """The median decode step of each cache, interleaved, after a warm-up."""
+    return {
+        name: 1e3 * median(times[3:]) for name, times in measure.step_seconds(model, caches, rows, steps + 3).items()
+    }
+
+
+def random_ids(model, tokens):
+    return torch.randint(10, 1000, (1, tokens), generator=torch.Generator().manual_seed(0)).to(model.device)

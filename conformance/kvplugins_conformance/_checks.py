@@ -1,0 +1,308 @@
+"""The named checks. Each yields the programs to run on one kind of model; the driver checks every step of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import SkipTest
+
+import kvplugins
+
+from ._driver import Program, run
+from ._subject import LONGEST, Subject, bound, sealing
+
+Programs = Iterator[Program]
+Writer = Callable[[Subject, list[Any]], Programs]
+CHECKS: dict[str, Callable[[Subject], None]] = {}
+
+
+def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
+    """Register a writer of programs, which gets the subject and a model's planned layers. `skip` is why it has none."""
+
+    def register(writer: Writer) -> Writer:
+        def run_programs(subject: Subject) -> None:
+            kinds = subject.kinds()
+            drivers = [run(subject, kind, p) for kind in kinds for p in writer(subject, list(subject.layers(kind)))]
+            if not drivers or (name == "attention.fused" and not any(driver.fused_calls for driver in drivers)):
+                raise SkipTest(skip)
+
+        run_programs.__doc__ = writer.__doc__
+        CHECKS[name] = run_programs
+        return writer
+
+    return register
+
+
+def _around(length: int) -> Programs:
+    """Cross `length` by single steps, and land on each side of it in one chunk and in two."""
+    if length > 16:
+        yield [("update", length - 4), ("steps", 7)]
+    else:
+        yield [("steps", length + 3)]
+    for end in range(max(length - 1, 1), length + 2):
+        yield [("update", end), ("steps", 2)]
+        yield [("update", 2), ("update", max(end - 2, 1)), ("update", 2)]
+
+
+@check("reset.empty")
+def _reset_empty(subject: Subject, layers: list[Any]) -> Programs:
+    """After a reset the length is 0, and the state is that of a new cache."""
+    yield [("update", 6), ("reset",), ("fresh",), ("update", 3)]
+    yield [("update", subject.long), ("reset",), ("fresh",)]
+
+
+@check("reset.stale")
+def _reset_stale(subject: Subject, layers: list[Any]) -> Programs:
+    """After a reset, new tokens give exactly what they give in a new cache: no old codes, streams or state."""
+    before = [("reset", 2), ("pad", 0, 3), ("gain", 9.0), ("update", subject.long), ("steps", 2)]
+    yield [*before, ("reset", 2), ("twin", "same"), ("update", 2), ("update", subject.long), ("steps", 2)]
+
+
+@check("reset.new_shape")
+def _reset_new_shape(subject: Subject, layers: list[Any]) -> Programs:
+    """After a reset, another batch size, dtype and width may follow."""
+    long = ("update", subject.long)
+    yield [("reset", 2), long, ("reset", 3, "bfloat16", "bfloat16", 24, 24), long, ("steps", 1)]
+
+
+@check("reset.recording")
+def _reset_recording(subject: Subject, layers: list[Any]) -> Programs:
+    """A reset ends recording."""
+    long = ("update", 3 * subject.long + 100)
+    yield [("record",), ("update", 3), ("reset",), ("twin", "same"), long, ("steps", 1), ("bounded",)]
+
+
+@check("crop.latest")
+def _crop_latest(subject: Subject, layers: list[Any]) -> Programs:
+    """Cropped tokens are gone, and the next update continues from there."""
+    yield [("update", 11), ("crop", 3), ("update", 1), ("crop", 0), ("update", 2)]
+    yield [("update", 3), ("crop", 1), ("steps", 2), ("crop", 4), ("update", 2)]
+
+
+@check("crop.sealed", skip="the policy declares no loss, so it seals nothing")
+def _crop_sealed(subject: Subject, layers: list[Any]) -> Programs:
+    """A crop may reach into sealed blocks, and end on or beside their edges."""
+    if any(sealing(layer) or layer.tolerance for layer in layers):
+        size = max(codec.block_tokens if (codec := sealing(layer)) else 4 for layer in layers)
+        for left in {1, max(size - 1, 1), size, size + 1}:
+            crop = ("crop", subject.sealed - left)
+            yield [
+                ("reset", 2),
+                ("pad", 0, 2),
+                ("update", subject.sealed),
+                crop,
+                ("steps", 1),
+                ("update", subject.sealed),
+                ("steps", 1),
+            ]
+
+
+@check("crop.recorded")
+def _crop_recorded(subject: Subject, layers: list[Any]) -> Programs:
+    """While the past is recorded, any of the latest tokens can be taken back, as speculation does."""
+    for prefix in (2, subject.long):
+        rounds = [step for depth in (3, 0, 1, 4) for step in (("update", 4), ("crop", depth))]
+        yield [("update", prefix), ("record",), *rounds, ("steps", 3), ("crop", 2), ("stop",), ("steps", 2)]
+    yield [("reset", 2), ("pad", 0, 2), ("record",), ("update", subject.long + 3), ("crop", 3), ("steps", 3)]
+
+
+@check("crop.refused")
+def _crop_refused(subject: Subject, layers: list[Any]) -> Programs:
+    """A crop that goes too deep is refused and changes nothing, or else it is right."""
+    yield [("update", 3), ("crop", 5), ("steps", 1)]
+    yield [("update", subject.long), ("steps", 2), ("crop", 2), ("steps", 2)]
+    yield [("update", subject.long), ("record",), ("update", 2), ("crop", 4), ("steps", 2)]
+
+
+@check("dtype.kept")
+def _dtype_kept(subject: Subject, layers: list[Any]) -> Programs:
+    """float32, bfloat16 and float16 come back as they came, and are not narrowed on the way."""
+    for dtype in ("float32", "bfloat16", "float16"):
+        yield [("reset", 1, dtype, dtype), ("update", subject.long), ("steps", 2)]
+
+
+@check("dtype.mixed")
+def _dtype_mixed(subject: Subject, layers: list[Any]) -> Programs:
+    """Keys and values may differ in dtype."""
+    for dtypes in (("float32", "bfloat16"), ("float16", "float32")):
+        yield [("reset", 1, *dtypes), ("update", subject.long), ("steps", 2)]
+
+
+@check("boundary.window", skip=f"no layer has a window or budget of up to {LONGEST // 2} tokens")
+def _boundary_window(subject: Subject, layers: list[Any]) -> Programs:
+    """Lengths W-1, W, W+1 and 2W, reached by single steps and by chunks."""
+    held = {tokens + 1 for layer in layers if (tokens := bound(layer)) is not None}
+    for window in sorted(held | {layer.layer.window for layer in layers if layer.layer.window}):
+        if window <= LONGEST // 2:
+            yield from _around(window)
+            yield from _around(2 * window)
+
+
+@check("boundary.block", skip="no codec seals blocks at the lengths tried")
+def _boundary_block(subject: Subject, layers: list[Any]) -> Programs:
+    """Likewise around the block size, the residual, and the lengths where the first two blocks are sealed."""
+    sizes = {(codec.block_tokens, codec.residual) for layer in layers if (codec := sealing(layer))}
+    for length in sorted({n for size, rest in sizes for n in (size, rest, rest + size, rest + 2 * size)}):
+        if 0 < length <= LONGEST:
+            yield from _around(length)
+
+
+@check("rows.select")
+def _rows_select(subject: Subject, layers: list[Any]) -> Programs:
+    """Rows can be swapped, dropped and repeated, and every part moves."""
+    moves = [("select", 2, 0, 1), ("steps", 2), ("select", 1, 1), ("steps", 2), ("select", 0, 0, 1, 1), ("steps", 2)]
+    yield [("reset", 3), ("pad", 0, 1, 4), ("update", subject.long + 4), *moves]
+    yield [("update", subject.long), ("select", 0, 0, 0), ("steps", 2)]
+
+
+@check("rows.recorded")
+def _rows_recorded(subject: Subject, layers: list[Any]) -> Programs:
+    """The recorded past moves with its row."""
+    yield [
+        ("reset", 2),
+        ("update", subject.long),
+        ("record",),
+        ("update", 5),
+        ("select", 1, 0),
+        ("crop", 3),
+        ("steps", 3),
+    ]
+
+
+@check("independence.rows")
+def _independence_rows(subject: Subject, layers: list[Any]) -> Programs:
+    """A row gives exactly the same beside a row that is 50 times larger."""
+    yield [("reset", 2), ("twin", "rows"), ("update", subject.long), ("steps", 3)]
+
+
+@check("independence.padding")
+def _independence_padding(subject: Subject, layers: list[Any]) -> Programs:
+    """What padding holds changes nothing: it enters no scale, and is no sink."""
+    start = [("reset", 3), ("twin", "padding"), ("pad", 0, 3, subject.long - 1)]
+    yield [*start, ("update", subject.long), ("steps", 2), ("update", subject.long), ("steps", 2)]
+    yield [*start, ("update", 2), ("update", subject.long), ("steps", 2)]
+
+
+@check("mask.sizes")
+def _mask_sizes(subject: Subject, layers: list[Any]) -> Programs:
+    """The mask sizes announce the length and the first position of what an update returns, for any number of tokens."""
+    yield [("reset", 2), ("pad", 0, 2), *(("update", count) for count in (3, 1, subject.long, 1, 9, 2))]
+
+
+@check("mask.overflow", skip="the policy has no fixed length")
+def _mask_overflow(subject: Subject, layers: list[Any]) -> Programs:
+    """Tokens past a fixed length are refused, and nothing changes."""
+    kind = next(kind for kind in subject.plans if list(subject.layers(kind)) == layers)
+    cache = kvplugins.make_cache(subject.config(kind), subject.spec)
+    if cache.is_compileable and 2 < (limit := cache.get_max_length()) <= LONGEST:
+        yield [("update", limit + 2), ("update", limit - 2), ("update", 3), ("steps", 3)]
+
+
+@check("inputs.unchanged")
+def _inputs_unchanged(subject: Subject, layers: list[Any]) -> Programs:
+    """An update does not change its inputs, and keeps no view of them."""
+    yield [("mode", "spoil"), ("update", 2), ("update", subject.long), ("steps", 2)]
+
+
+@check("inputs.modes")
+def _inputs_modes(subject: Subject, layers: list[Any]) -> Programs:
+    """Calls in and out of inference mode can be mixed, and gradients reach inputs that require them."""
+    inference, plain, long = ("mode", "inference"), ("mode",), ("update", subject.long)
+    yield [
+        inference,
+        long,
+        plain,
+        ("steps", 2),
+        inference,
+        ("steps", 2),
+        plain,
+        ("crop", 1),
+        ("select", 0),
+        ("steps", 1),
+    ]
+    yield [("mode", "grad"), long, ("steps", 2), plain, ("steps", 2)]
+
+
+@check("inputs.shapes")
+def _inputs_shapes(subject: Subject, layers: list[Any]) -> Programs:
+    """Any head size works, with prompts from one token up."""
+    for prompt, widths in ((1, (96, 96)), (5, (40, 12)), (8, (7, 33))):
+        yield [("reset", 1, "float32", "float32", *widths), ("update", prompt), ("update", subject.long), ("steps", 1)]
+
+
+@check("error.tolerance")
+def _error_tolerance(subject: Subject, layers: list[Any]) -> Programs:
+    """Errors stay within the declared tolerance. New, first and latest tokens are exact; all are, with no tolerance."""
+    yield [("reset", 2, "float32", "float32", 64, 64), ("update", subject.long + 100), ("steps", 2)]
+
+
+@check("error.range", skip="the tokens that a score keeps cannot be told apart if they are equal")
+def _error_range(subject: Subject, layers: list[Any]) -> Programs:
+    """Constant, zero and suddenly larger tokens stay finite, and within the tolerance."""
+    if not any(isinstance(layer.retention, kvplugins.Retention) for layer in layers):
+        rest = [("update", subject.sealed), ("steps", 1)]
+        yield [("gain", 0.0), *rest]
+        yield [("gain", None), *rest]
+        yield [*rest, ("gain", 10.0), *rest, *rest]
+
+
+@check("error.drift", skip="the policy declares no loss")
+def _error_drift(subject: Subject, layers: list[Any]) -> Programs:
+    """A sealed token is never encoded again."""
+    if any(layer.tolerance for layer in layers):
+        yield [("mode", "watch"), ("update", subject.sealed), ("steps", 6), *[("update", subject.sealed // 3 + 1)] * 4]
+
+
+@check("state.copy")
+def _state_copy(subject: Subject, layers: list[Any]) -> Programs:
+    """`copy.deepcopy` gives an equal and independent cache, also while recording."""
+    start = [("reset", 2), ("pad", 0, 2), ("copy",), ("update", subject.long), ("copy",), ("steps", 2)]
+    yield [*start, ("record",), ("update", 3), ("copy",), ("crop", 2), ("steps", 1)]
+
+
+@check("state.round_trip")
+def _state_round_trip(subject: Subject, layers: list[Any]) -> Programs:
+    """A new cache that is given the state continues bit for bit as the old one would."""
+    start = [("reset", 2), ("twin", "same"), ("pad", 0, 2), ("reload",), ("update", 3), ("reload",)]
+    yield [*start, ("update", subject.long), ("reload",), ("steps", 2), ("update", subject.sealed), ("steps", 1)]
+
+
+@check("state.checkpoint")
+def _state_checkpoint(subject: Subject, layers: list[Any]) -> Programs:
+    """A checkpoint can be returned to, more than once, as sessions do."""
+    for prefix in (2, subject.long):
+        away = [("update", subject.long), ("steps", 1), ("rewind",), ("steps", 2)]
+        yield [("update", prefix), ("checkpoint",), *away, *away]
+
+
+@check("memory.nbytes")
+def _memory_nbytes(subject: Subject, layers: list[Any]) -> Programs:
+    """`nbytes` and `disk_nbytes` add up to the storage that a part really keeps alive."""
+    count = ("nbytes",)
+    yield [
+        count,
+        ("reset", 2),
+        ("update", subject.long),
+        count,
+        ("steps", 3),
+        count,
+        ("crop", 2),
+        count,
+        ("reset",),
+        count,
+    ]
+
+
+@check("memory.bounded", skip="every layer keeps all its tokens")
+def _memory_bounded(subject: Subject, layers: list[Any]) -> Programs:
+    """Bounded layers keep no view into a long prefill, and nothing once recording has ended."""
+    if any(bound(layer) is not None or "state" in layer.layer.parts for layer in layers):
+        long = ("update", min(6 * subject.long + 120, LONGEST))
+        yield [long, ("bounded",), ("steps", 3), ("bounded",)]
+        yield [("record",), ("update", 4), ("crop", 1), ("stop",), long, ("bounded",)]
+
+
+@check("attention.fused", skip="the policy brings no attention of its own")
+def _attention_fused(subject: Subject, layers: list[Any]) -> Programs:
+    """A policy's own attention equals attention on its decoded tensors, with shared heads and each kind of mask."""
+    rest = [("update", max(subject.long, 140)), ("mode", "attend"), ("steps", 2), ("update", 3)]
+    yield [("reset", 2, "float32", "float32", 32, 32), *rest]
+    yield [("reset", 2, "bfloat16", "bfloat16"), ("pad", 0, 5), *rest]

@@ -1,0 +1,291 @@
+"""Runs a program of operations on a cache and on the oracle, and compares them after each."""
+
+import copy
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+import kvplugins
+
+from . import _verdicts as verdicts
+from ._model import Answer, feed
+from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token
+from ._subject import HEADS, Failure, Subject, bound, sealing
+from ._verdicts import expect, expect_close, expect_equal
+
+Program = Sequence[tuple[Any, ...]]
+
+
+class Driver:
+    """Each public method is an operation: `("crop", 2)` in a program calls `crop(2)`."""
+
+    def __init__(self, subject: Subject, kind: str) -> None:
+        self._subject, self._kind = subject, kind
+        self._layers = list(subject.layers(kind))
+        self._cache = self._new_cache()
+        self._oracle, self._format = Oracle([[]]), Format()
+        self._modes: set[str] = set()
+        self._twin: tuple[str, Any] | None = None
+        self._sealed: dict[object, torch.Tensor] = {}
+        self._checkpoint: tuple[Oracle, Any] | None = None
+        self.fused_calls = 0
+
+    def _new_cache(self) -> Any:
+        return kvplugins.make_cache(self._subject.config(self._kind), self._subject.spec)
+
+    def _caches(self) -> list[Any]:
+        return [self._cache, self._twin[1]] if self._twin else [self._cache]
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        return {name: x.detach().clone() for name, x in self._cache.state().items()}
+
+    def _expect_state(self, expected: dict[str, torch.Tensor], when: str) -> None:
+        found = self._state()
+        expect_equal(f"the names in the state {when}", sorted(expected), sorted(found))
+        for name in expected:
+            expect_close(f"{name} in the state {when}", expected[name], found[name])
+
+    def reset(self, rows: int = 1, *form: Any) -> None:
+        """Reset, and go on with so many rows, and perhaps other dtypes and widths."""
+        self._cache.reset()
+        self._oracle, self._format = Oracle([[] for _ in range(rows)], issued=self._oracle.issued), Format(*form)
+        self._twin = self._checkpoint = None
+        self._sealed.clear()
+
+    def pad(self, *paddings: int) -> None:
+        """Start the rows with so much padding."""
+        if not self._oracle.length:
+            self._oracle.paddings = [paddings[row % len(paddings)] for row in range(len(self._oracle.rows))]
+
+    def gain(self, gain: float | None) -> None:
+        """Scale the coming tokens, or with None, make them constant."""
+        self._oracle.gain = gain
+
+    def mode(self, *modes: str) -> None:
+        """Any of: inference, grad, attend (try fused attention), spoil (overwrite inputs), watch (sealed tokens)."""
+        self._modes = set(modes)
+
+    def twin(self, difference: str) -> None:
+        """Feed a new cache too, and expect the same from it. It gets other `rows`, other `padding`, or the `same`."""
+        self._twin = difference, self._new_cache()
+
+    def steps(self, count: int) -> None:
+        for _ in range(count):
+            self.update(1)
+
+    def update(self, count: int) -> None:
+        oracle = self._oracle
+        new = oracle.new_tokens(count)
+        limit = self._cache.get_max_length() if self._cache.is_compileable else -1
+        if 0 <= limit < oracle.length + count:
+            self._expect_refusal("an overflow", self._feed, self._cache, new)
+            return
+        answers = self._feed(self._cache, new)
+        twins = (
+            self._feed(self._twin[1], [[self._for_twin(t, i) for t in row] for i, row in enumerate(new)])
+            if self._twin
+            else []
+        )
+        for index, (layer, answer) in enumerate(zip(self._layers, answers)):
+            try:
+                self._check(layer, answer, new)
+                if twins:
+                    self._check_twin(answer, twins[index], new)
+            except AssertionError as error:
+                raise AssertionError(f"layer {index} ({layer.policy}), after {oracle.length} tokens: {error}") from None
+        if "spoil" in self._modes:
+            for x in (x for answer in answers for x in answer.inputs):
+                x.fill_(torch.nan)
+        for row, fresh in zip(oracle.rows, new):
+            row += fresh
+        oracle.recorded += count * oracle.recording
+
+    def _feed(self, cache: Any, new: list[list[Token]]) -> list[Answer]:
+        grad = "grad" in self._modes
+        with torch.inference_mode() if "inference" in self._modes else nullcontext(), torch.set_grad_enabled(grad):
+            return feed(cache, self._oracle.rows, new, self._format, self._subject.device, grad)
+
+    def _for_twin(self, token: Token, row: int) -> Token:
+        assert self._twin is not None
+        differs = {"same": False, "rows": row > 0, "padding": not token.real}[self._twin[0]]
+        return Token(token.number + 77, token.gain * 50, token.real) if differs else token
+
+    def _mask(self, new: list[list[Token]]) -> torch.Tensor:
+        return torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(self._oracle.rows, new)])
+
+    def _check(self, layer: Any, answer: Answer, new: list[list[Token]]) -> None:
+        verdicts.check_others(layer, answer, self._oracle.rows, new)
+        if answer.kv is None:
+            return
+        if "attend" in self._modes and type(answer.kv[0]) is not torch.Tensor:
+            self.fused_calls += 1
+            verdicts.check_attention(answer, self._mask(new))
+        for given, side in zip(answer.inputs, zip(*(self._format.contents(row) for row in new))):
+            expect_close("the inputs after the update", torch.stack(side), given)
+        returned = verdicts.check_kv(layer, answer, self._oracle, new, self._format, self._cache.is_compileable)
+        for row, head, tokens, lossy, found in returned if "watch" in self._modes else ():
+            for column in lossy.nonzero().flatten().tolist():
+                first = self._sealed.setdefault((layer.layer.index, row, head, tokens[column]), found[column])
+                expect(first.equal(found[column]), f"the sealed token {tokens[column]}", "no change", "new contents")
+        for given, x in zip(answer.inputs, answer.kv) if "grad" in self._modes else ():
+            expect(x.requires_grad, "gradients", "a path from the result to the new tokens", "none")
+            (gradient,) = torch.autograd.grad(x, given, torch.ones_like(x), retain_graph=True)
+            expect_close("the gradient of the new tokens", torch.ones_like(given), gradient)
+
+    def _check_twin(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
+        assert self._twin is not None
+        difference = self._twin[0]
+        what = {"same": "in a new cache", "rows": "beside other rows", "padding": "with other padding"}[difference]
+        rows = slice(1 if difference == "rows" else None)
+        real = self._mask(new)[rows, ours.span[1] :]
+        for role, a, b in zip(("keys", "values"), ours.kv or (), theirs.kv or ()):
+            a, b = (x[rows, :, : real.shape[1]].cpu().transpose(1, 2)[real] for x in (a, b))
+            expect_close(f"the {role}, against the same tokens {what}", b, a)
+        for name, found in ours.others.items():
+            expect_close(f"the {name}, against the same tokens {what}", theirs.others[name][rows], found[rows])
+
+    def _expect_refusal(self, what: str, operation: Any, *arguments: Any) -> None:
+        before = self._state()
+        try:
+            operation(*arguments)
+        except kvplugins.KVPluginsError:
+            self._expect_state(before, f"after refusing {what}")
+        else:
+            raise AssertionError(f"{what}: expected a KVPluginsError, got none")
+
+    def record(self) -> None:
+        for cache in self._caches():
+            cache.activate_past_recording(recurrent_states_to_keep=8)
+        self._oracle.recording = True
+
+    def stop(self) -> None:
+        for cache in self._caches():
+            cache.stop_recording()
+        self._oracle.recording, self._oracle.recorded = False, 0
+
+    def crop(self, count: int) -> None:
+        """It must work as deep as was recorded, and on layers that keep everything. Elsewhere it may be refused."""
+        oracle = self._oracle
+        if not self._cache.can_crop(count):
+            keeps_all = all(layer.layer.parts == ("kv",) and bound(layer) is None for layer in self._layers)
+            expect(
+                count > (oracle.length if keeps_all else oracle.recorded), f"a crop of {count}", "success", "a refusal"
+            )
+            self._expect_refusal(f"a crop of {count}", self._cache.crop, -count)
+            return
+        expect(count <= oracle.length, f"a crop of {count} from {oracle.length} tokens", "a refusal", "none")
+        for cache in self._caches():
+            cache.crop(-count)
+        oracle.rows, oracle.recorded = [row[: len(row) - count] for row in oracle.rows], 0
+        if count:
+            oracle.crops, oracle.cropped_to = oracle.crops + 1, oracle.length
+            self._sealed.clear()
+        if self._checkpoint and self._checkpoint[0].length > oracle.length:
+            self._checkpoint = None
+
+    def select(self, *rows: int) -> None:
+        oracle = self._oracle
+        rows = tuple(row % len(oracle.rows) for row in rows)
+        self._cache.reorder_cache(torch.tensor(rows, device=self._subject.device))
+        oracle.rows = [list(oracle.rows[row]) for row in rows]
+        oracle.paddings = [oracle.paddings[row] for row in rows] if oracle.paddings else []
+        self._twin = self._checkpoint = None
+
+    def copy(self) -> None:
+        """Go on with a deep copy, after doing other things to the original."""
+        before, original = self._state(), self._cache
+        self._cache = copy.deepcopy(original)
+        self._disturb(original)
+        self._expect_state(before, "of a copy, after the original changed")
+
+    def reload(self) -> None:
+        """Go on with a new cache that was given the state, after doing other things to the original."""
+        self.stop()
+        before, original = self._state(), self._cache
+        for name, x in before.items():
+            expect(not x.ndim or len(x) == len(self._oracle.rows), f"the first axis of {name}", "the rows", x.shape)
+        self._cache = self._new_cache()
+        self._cache.load_state(original.state())
+        self._disturb(original)
+        self._expect_state(before, "after a round trip")
+
+    def _disturb(self, cache: Any) -> None:
+        cache.reorder_cache(torch.arange(len(self._oracle.rows)).flip(0))
+        for x in cache.state().values():
+            if x.ndim and x.is_floating_point() and not x.is_inference():
+                x.detach().fill_(torch.nan)
+        cache.reset()
+
+    def checkpoint(self) -> None:
+        self.stop()
+        self._checkpoint = copy.deepcopy(self._oracle), self._cache.checkpoint()
+
+    def rewind(self) -> None:
+        if self._checkpoint:
+            self.stop()
+            (oracle, tensors), latest = self._checkpoint, self._oracle
+            self._cache.rewind(oracle.length, tensors)
+            self._oracle, self._twin = copy.deepcopy(oracle), None
+            self._oracle.issued, self._oracle.crops = latest.issued, latest.crops + 1
+            self._oracle.cropped_to = oracle.length
+
+    def fresh(self) -> None:
+        """Expect the state of a new cache."""
+        self._expect_state(self._new_cache().state(), "after a reset")
+
+    def nbytes(self) -> None:
+        for index, layer in enumerate(self._cache.layers):
+            for name, part in layer.parts.items():
+                alive, claimed = verdicts.reachable_bytes(part), part.nbytes + part.disk_nbytes
+                expect(
+                    abs(alive - claimed) <= 64 + alive // 100, f"nbytes of layer {index}'s {name} part", alive, claimed
+                )
+
+    def bounded(self) -> None:
+        """Expect room for no more than twice what each part holds, and a little."""
+        rows, form = len(self._oracle.rows), self._format
+        for index, (layer, plan) in enumerate(zip(self._cache.layers, self._layers)):
+            limits = {"state": 4 * rows * FEATURES * (CONV_WIDTH + 1) * 4}
+            if (tokens := bound(plan)) is not None:
+                codec = sealing(plan)
+                tokens += codec.block_tokens + codec.exact_first if codec else 0
+                limits["kv"] = (2 * tokens + 40) * rows * HEADS * (form.key_dim + form.value_dim + 1) * 4
+            for name in limits.keys() & layer.parts.keys():
+                alive = verdicts.reachable_bytes(layer.parts[name])
+                expect(
+                    alive <= limits[name], f"the bytes of layer {index}'s {name} part", f"at most {limits[name]}", alive
+                )
+
+    def _check_lengths(self) -> None:
+        for index, layer in enumerate(self._cache.layers):
+            for name, part in layer.parts.items():
+                expect_equal(f"the tokens seen by layer {index}'s {name} part", self._oracle.length, part.seen)
+
+
+def run(subject: Subject, kind: str, program: Program) -> Driver:
+    """Run a program on a model of `kind`, or raise a `Failure` that says how to run it again."""
+    driver = Driver(subject, kind)
+    for step, (operation, *arguments) in enumerate(program):
+        try:
+            getattr(driver, operation)(*arguments)
+            driver._check_lengths()
+        except Exception as error:
+            cause, where = str(error), ""
+            if not (isinstance(error, AssertionError) and cause):
+                cause = f"expected no error, got {error!r}"
+                where = "".join(traceback.format_tb(error.__traceback__)[-2:])
+            device = "" if subject.device.type == "cpu" else f", device={str(subject.device)!r}"
+            raise Failure(
+                f"{cause}\nat step {step + 1}, {program[step]}, on a {kind} model\n{where}To reproduce:\n"
+                "    from kvplugins_conformance import replay\n"
+                f"    replay({subject.spec!r}, {kind!r}, {list(program[: step + 1])}{device})"
+            ) from error
+    return driver
+
+
+def replay(spec: str, kind: str, program: Program, device: str = "cpu") -> None:
+    """Run the program that a failure printed."""
+    run(Subject(spec, device), kind, program)

@@ -1,0 +1,84 @@
+"""Plays the model: feeds one step to each part of a cache in the way that transformers' models do."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features
+
+
+@dataclass
+class Answer:
+    """What one layer of a cache answered."""
+
+    span: tuple[int, int] = (0, 0)
+    kv: tuple[Tensor, Tensor] | None = None
+    others: dict[str, Tensor] = field(default_factory=dict)
+    inputs: list[Tensor] = field(default_factory=list)
+
+
+def feed(
+    cache: Any,
+    earlier: list[list[Token]],
+    new: list[list[Token]],
+    form: Format,
+    device: torch.device,
+    grad: bool = False,
+) -> list[Answer]:
+    count = len(new[0])
+    mask = torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(earlier, new)], device=device)
+    cache.set_attention_mask(mask)
+    answers = [Answer(cache.get_mask_sizes(count, index)) for index in range(len(cache.layers))]
+    for index, (layer, answer) in enumerate(zip(cache.layers, answers)):
+        if "state" in layer.parts or "index" in layer.parts:
+            x = torch.stack([features(row) for row in new]).to(device)
+        if "state" in layer.parts:
+            _feed_state(cache, index, x.clone().requires_grad_(grad), answer)
+        if "kv" in layer.parts:
+            sides = zip(*(form.contents(row) for row in new))
+            keys, values = (torch.stack(side).to(device).requires_grad_(grad) for side in sides)
+            answer.kv = cache.update(keys, values, index)
+            answer.inputs[:0] = keys, values
+        if "index" in layer.parts:
+            _feed_stream(cache, index, x, mask, "indexer", 1, answer)
+            _feed_stream(cache, index, x, mask, "compressor", GROUP, answer)
+    return answers
+
+
+def _feed_state(cache: Any, index: int, x: Tensor, answer: Answer) -> None:
+    conv, state = cache.get_conv_state(index), cache.get_recurrent_state(index)
+    inputs = x.mT
+    if conv is not None and x.shape[1] == 1 and not cache.is_recording_past(index) and not x.requires_grad:
+        conv.copy_(torch.cat([conv[..., 1:], inputs], -1))
+        cache.increase_count(index, 0)
+    else:
+        joined = cache.update_conv_state(inputs, index, conv_kernel_size=CONV_WIDTH)
+        answer.others["convolution inputs"] = joined.clone()
+    # The state after each token, of which a model hands over all while the past is recorded, and else the last.
+    decays = DECAY ** torch.arange(x.shape[1] + 1.0, device=x.device)
+    state = x.new_zeros(len(x), FEATURES) if state is None else state
+    ends = range(1, x.shape[1] + 1) if cache.is_recording_past(index) else [x.shape[1]]
+    states = [decays[end] * state + decays[:end].flip(0) @ x[:, :end] for end in ends]
+    cache.update_recurrent_state(states if len(states) > 1 else states[0], index)
+    answer.others["convolution state"] = cache.get_conv_state(index).clone()
+    answer.others["recurrent state"] = cache.get_recurrent_state(index).clone()
+    answer.inputs += [inputs, *states]
+
+
+def _feed_stream(cache: Any, index: int, x: Tensor, mask: Tensor, name: str, group: int, answer: Answer) -> None:
+    """Each entry is the sum of a group of real tokens. Only streams of larger groups have a tail."""
+    count = x.shape[1]
+    counts = torch.nn.functional.pad(mask.cumsum(1), (1, 0))
+    held = cache.get_compression_tail(index, name)
+    groups, tail = x.new_zeros(len(x), -(-count // group) + 1, group, FEATURES), x.new_zeros(len(x), group, FEATURES)
+    for row in range(len(x)):
+        open_tokens = x[row, :0] if held is None else held[row, : int(counts[row, -count - 1]) % group]
+        raw = torch.cat([open_tokens, x[row, mask[row, -count:]]])
+        groups[row].view(-1, FEATURES)[: len(raw)] = raw
+        tail[row] = groups[row, len(raw) // group]
+    groups = groups[:, :-1]
+    entries, extras = groups.sum(2), {"tail": tail, "groups": groups} if group > 1 else {}
+    answer.others[name] = cache.update_compressed_states(entries, index, counts, count, group, name, **extras).clone()
+    answer.inputs += [entries, tail]

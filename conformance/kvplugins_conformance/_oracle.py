@@ -1,0 +1,119 @@
+"""The oracle: a plain list of tokens for each row, and what each part should hold given that list."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from ._subject import HEADS
+
+_VOCABULARY = 8191
+CONV_WIDTH = 3
+FEATURES = 4
+GROUP = 3
+DECAY = 0.75
+
+
+class Token(NamedTuple):
+    """Its number picks random contents, which `gain` scales. Number 0 is all ones."""
+
+    number: int
+    gain: float = 1.0
+    real: bool = True
+
+    def __repr__(self) -> str:
+        return str(self.number) if self.real else "pad"
+
+
+@cache
+def _table(salt: int, *shape: int) -> Tensor:
+    table = torch.randn(_VOCABULARY, *shape, generator=torch.Generator().manual_seed(salt), device="cpu")
+    table[0] = 1
+    return table
+
+
+def _contents(tokens: list[Token], salt: int, *shape: int) -> Tensor:
+    numbers, gains, _ = zip(*tokens) if tokens else ((), (), ())
+    contents = _table(salt, *shape)[torch.tensor(numbers, dtype=torch.long) % _VOCABULARY]
+    return contents * torch.tensor(gains).view(-1, *[1] * len(shape))
+
+
+@dataclass(frozen=True)
+class Format:
+    """The dtypes and widths of keys and values."""
+
+    keys: str = "float32"
+    values: str = "float32"
+    key_dim: int = 16
+    value_dim: int = 8
+
+    def contents(self, tokens: list[Token]) -> tuple[Tensor, Tensor]:
+        """One row's keys and values, `[heads, tokens, dim]`."""
+        return (
+            _contents(tokens, 1, HEADS, self.key_dim).to(getattr(torch, self.keys)).transpose(0, 1),
+            _contents(tokens, 2, HEADS, self.value_dim).to(getattr(torch, self.values)).transpose(0, 1),
+        )
+
+
+def features(tokens: list[Token]) -> Tensor:
+    """What recurrent and index layers get, `[tokens, features]`. Models zero it for padding."""
+    return _contents([token if token.real else Token(0, 0.0) for token in tokens], 3, FEATURES)
+
+
+@dataclass
+class Oracle:
+    rows: list[list[Token]]
+    recording: bool = False
+    recorded: int = 0
+    """Tokens since recording began, or since the last crop."""
+    crops: int = 0
+    cropped_to: int = 0
+    paddings: list[int] = field(default_factory=list)
+    gain: float | None = 1.0
+    """Of the coming tokens. None makes them constant."""
+    issued: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.rows[0])
+
+    def new_tokens(self, count: int) -> list[list[Token]]:
+        """Tokens that no row has had. Row 0 counts from 1, row 1 from 2001, and so on."""
+        first, self.issued = self.issued + 1, self.issued + count
+
+        def token(row: int, step: int) -> Token:
+            if self.length + step < (self.paddings[row] if self.paddings else 0):
+                return Token(first + step, 100.0, real=False)
+            return Token(0, 0.7) if self.gain is None else Token(2000 * row + first + step, self.gain)
+
+        return [[token(row, step) for step in range(count)] for row in range(len(self.rows))]
+
+
+def held(row: list[Token], window: kvplugins.Window) -> list[Token]:
+    """What a window holds of a row."""
+    if window.size is None:
+        return row
+    room, real = window.size - 1 + window.sinks, [token for token in row if token.real]
+    if len(real) > room and window.sinks:
+        return real[: window.sinks] + real[len(real) - (window.size - 1) :]
+    return row[max(len(row) - room, 0) :]
+
+
+def conv_state(row: list[Token]) -> Tensor:
+    """`[features, width]`"""
+    return features(([Token(0, 0.0)] * CONV_WIDTH + row)[-CONV_WIDTH:]).T
+
+
+def recurrent_state(row: list[Token]) -> Tensor:
+    """`[features]`: the state that `state = DECAY * state + features` leads to."""
+    return DECAY ** torch.arange(len(row) - 1, -1, -1.0) @ features(row)
+
+
+def stream(row: list[Token], group: int) -> Tensor:
+    """`[entries, features]`: the sum of each complete group of real tokens."""
+    real = [token for token in row if token.real]
+    return features(real[: len(real) // group * group]).view(-1, group, FEATURES).sum(1)

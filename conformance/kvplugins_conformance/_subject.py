@@ -1,0 +1,83 @@
+"""The spec under test: the kinds of layer that it serves, and what it declares about itself."""
+
+from collections.abc import Iterator
+from typing import Any
+from unittest import SkipTest
+
+import torch
+from transformers import LlamaConfig
+
+import kvplugins
+
+HEADS = 2
+LONGEST = 4000  # lengths past this are not tried
+
+_KINDS = {
+    "full": ["full_attention"] * 3,
+    "sliding": ["sliding_attention", "full_attention"],
+    "hybrid": ["linear_attention", "hybrid"],
+    "indexed": ["indexed_attention"],
+}
+
+
+class Failure(AssertionError):
+    """A failed check, whose message says how to reproduce it."""
+
+
+def sealing(layer: Any) -> Any:
+    """The codec of a planned layer, if it seals blocks."""
+    return layer.codec if layer.codec and layer.codec.residual is not None else None
+
+
+def bound(layer: Any) -> int | None:
+    """The most tokens that a planned layer holds between updates, if it evicts any."""
+    if isinstance(layer.retention, kvplugins.Retention):
+        return layer.retention.budget
+    window = layer.retention
+    return window.size - 1 + window.sinks if window and window.size else None
+
+
+class Subject:
+    def __init__(self, spec: str, device: str) -> None:
+        self.spec, self.device = spec, torch.device(device)
+        self.plans: dict[str, Any] = {}
+        self._window = 5
+        self._errors: list[kvplugins.KVPluginsError] = []
+        self._plan()
+        # Past this length, two blocks are sealed in every layer that has a codec.
+        codecs = [codec for layer in self.layers() if (codec := sealing(layer))]
+        self.sealed = min(max((c.residual + 2 * c.block_tokens + 1 for c in codecs), default=7), LONGEST)
+        if codecs:  # a window in which blocks are sealed too
+            self._window = self.sealed + 2
+            self._plan()
+        self.long = min(max([self.sealed, *(bound(layer) or 0 for layer in self.layers())]) + 4, LONGEST)
+        """A length past every boundary."""
+
+    def config(self, kind: str) -> Any:
+        config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=32, num_attention_heads=HEADS)
+        config.layer_types, config.sliding_window = _KINDS[kind], self._window
+        return config
+
+    def _plan(self) -> None:
+        for kind in _KINDS:
+            try:
+                self.plans[kind] = kvplugins.plan(self.config(kind), self.spec)
+            except kvplugins.KVPluginsError as error:
+                self._errors.append(error)
+
+    def check_usable(self) -> None:
+        if not self.plans:
+            raise self._errors[0]
+        kvplugins.make_cache(self.config(next(iter(self.plans))), self.spec)
+
+    def kinds(self) -> list[str]:
+        """The kinds of model that the spec serves."""
+        if not self.plans and isinstance(self._errors[0].__cause__, ImportError):
+            raise SkipTest(str(self._errors[0]))
+        self.check_usable()
+        return list(self.plans)
+
+    def layers(self, kind: str | None = None) -> Iterator[Any]:
+        for name, plan in self.plans.items():
+            if kind in (None, name):
+                yield from plan.layers

@@ -1,0 +1,187 @@
+"""Compares what a cache answered with the oracle. Each function raises an `AssertionError` that says what differs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from . import _oracle
+from ._model import Answer
+from ._oracle import Format, Oracle, Token
+from ._subject import sealing
+
+
+def expect(holds: object, what: str, expected: object, found: object) -> None:
+    if not holds:
+        raise AssertionError(f"{what}: expected {expected}, got {found}")
+
+
+def expect_equal(what: str, expected: object, found: object) -> None:
+    expect(expected == found, what, expected, found)
+
+
+def expect_close(what: str, expected: Tensor, found: Tensor, tolerance: float = 0.0) -> None:
+    expect_equal(f"the shape of {what}", tuple(expected.shape), tuple(found.shape))
+    difference = (found.detach().cpu().double() - expected.detach().cpu().double()).abs()
+    largest = float(difference.max()) if difference.numel() else 0.0
+    expect(largest <= tolerance, what, f"a difference of at most {tolerance:.2g}", f"{largest:.3g}")
+
+
+def _brief(tokens: list[Token]) -> str:
+    return str(tokens) if len(tokens) <= 14 else f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-6:])[1:]} ({len(tokens)})"
+
+
+def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[Token]:
+    """The tokens of `row` that `[tokens, key and value dims]` looks like."""
+    if not len(found) or not row:
+        return []
+    candidates = torch.cat([x[head].float() for x in form.contents(row)], 1)
+    return [row[index] for index in torch.cdist(found.nan_to_num(0, 0, 0), candidates).argmin(1).tolist()]
+
+
+def check_kv(
+    layer: Any, answer: Answer, oracle: Oracle, new: list[list[Token]], form: Format, fixed: bool
+) -> list[Any]:
+    """Check one update's keys and values. Return (row, head, tokens, which of them changed, contents)."""
+    assert answer.kv is not None
+    (length, offset), count, rows = answer.span, len(new[0]), len(new)
+    for x, role, dtype, dim in zip(
+        answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
+    ):
+        expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
+        expect_equal(
+            f"the shape of the {role}, given the mask sizes", (rows, _oracle.HEADS, length, dim), tuple(x.shape)
+        )
+    used = oracle.length + count - offset
+    expect(
+        used == length or (fixed and count <= used < length), "the mask's end", oracle.length + count, offset + length
+    )
+    found = torch.cat([x.detach().cpu().float() for x in answer.kv], 3)[:, :, :used]
+    changed = []
+    for row, (earlier, fresh) in enumerate(zip(oracle.rows, new)):
+        if isinstance(layer.retention, kvplugins.Retention):
+            most = layer.retention.budget + oracle.recorded
+            expect(used - count <= most, "the tokens held", f"at most {most}", used - count)
+            heads = [_chosen(found[row, head], earlier, fresh, form, head) for head in range(_oracle.HEADS)]
+        else:
+            heads = [_oracle.held(earlier, layer.retention) + fresh] * _oracle.HEADS
+        for head, tokens in enumerate(heads):
+            truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
+            try:
+                lossy = _check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
+            except AssertionError:
+                seen = _nearest(found[row, head], earlier + fresh, form, head)
+                if [token for token in seen if token.real] != [token for token in tokens if token.real]:
+                    error = AssertionError(f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}")
+                raise AssertionError(f"row {row}, head {head}: {error}") from None
+            changed.append((row, head, tokens, lossy, found[row, head]))
+    return changed
+
+
+def _chosen(found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int) -> list[Token]:
+    """The tokens that a score kept, which must be in order, and real wherever the mask says so."""
+    kept, real = len(found) - len(fresh), [token for token in earlier if token.real]
+    padding = max(kept - len(real), 0)
+    tokens = _nearest(found[padding:kept], real, form, head)
+    places = {token: place for place, token in enumerate(real)}
+    in_order = all(places[a] < places[b] for a, b in zip(tokens[:-1], tokens[1:]))
+    expect(in_order, "the kept tokens", "distinct tokens in their order", _brief(tokens))
+    return earlier[:padding] + tokens + fresh
+
+
+def _check_tokens(
+    layer: Any, found: Tensor, truth: Tensor, tokens: list[Token], earlier: list[Token], oracle: Oracle, key_dim: int
+) -> Tensor:
+    expect_equal("the number of tokens", len(tokens), len(found))
+    expect(found.isfinite().all(), "the keys and values", "finite numbers", "NaN or infinity")
+    lossy = (found != truth).any(1) & torch.tensor([token.real for token in tokens])
+    if not lossy.any():
+        return lossy
+    may_differ = earlier if layer.tolerance else []
+    if codec := sealing(layer):  # a crop can leave fewer than `residual` exact tokens
+        may_differ = may_differ[: max(len(earlier) - codec.residual, oracle.cropped_to)]
+        may_differ = [token for token in may_differ if token.real][codec.exact_first :]
+    allowed = set(may_differ)
+    if wrong := [token for token, differs in zip(tokens, lossy.tolist()) if differs and token not in allowed]:
+        why = "they are new, first or latest tokens" if layer.tolerance else "the policy declares no tolerance"
+        largest = float((found - truth)[lossy].abs().max())
+        raise AssertionError(
+            f"expected the tokens {_brief(wrong)} exact, as {why}; got differences up to {largest:.2g}"
+        )
+    # Few tokens scatter around the declared average, and what survives of a cut block may be encoded again.
+    limit = layer.tolerance * (1 + 2 / int(lossy.sum()) ** 0.5) * (1 + oracle.crops) ** 0.5
+    loudest = max(token.gain for token in earlier if token.real)
+    for role, part in (("keys", slice(key_dim)), ("values", slice(key_dim, None))):
+        a, b = found[lossy, part], truth[lossy, part]
+        error = float((a - b).norm()) / max(float(b.norm()), loudest * b.numel() ** 0.5, 1e-6)
+        expect(
+            error <= limit, f"the relative error of the {role}", f"about {layer.tolerance:g} at most", f"{error:.3g}"
+        )
+    return lossy
+
+
+def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: list[list[Token]]) -> None:
+    """Check recurrent state and index streams."""
+    for name, found in answer.others.items():
+        expect_equal(f"the rows and dtype of the {name}", (len(new), torch.float32), (len(found), found.dtype))
+        for row, (old, fresh) in enumerate(zip(earlier, new)):
+            tokens, actual = old + fresh, found[row]
+            if name == "convolution inputs":
+                before = _oracle.conv_state(old)[:, 0 if old else len(fresh) :]
+                truth = torch.cat([before, _oracle.features(fresh).T], 1)
+            elif name == "convolution state":
+                truth = _oracle.conv_state(tokens)
+            elif name == "recurrent state":
+                truth = _oracle.recurrent_state(tokens)
+            else:
+                group = 1 if name == "indexer" else _oracle.GROUP
+                expect_equal(f"the length of the {name} stream", -(-len(tokens) // group), len(actual))
+                truth = _oracle.stream(tokens, group)
+                actual = actual[: len(truth)]
+            size = max(token.gain for token in [Token(0), *tokens] if token.real)
+            expect_close(f"the {name} of row {row}", truth, actual, size * (1e-4 + 10 * layer.tolerance))
+
+
+def check_attention(answer: Answer, mask: Tensor) -> None:
+    """Attention on what an update returned must equal attention on plain copies of it."""
+    assert answer.kv is not None
+    keys, values = answer.kv
+    (length, offset), queries = answer.span, answer.inputs[0].shape[2]
+    generator = torch.Generator().manual_seed(length)
+    query = torch.randn(len(keys), 3 * _oracle.HEADS, queries, keys.shape[3], generator=generator).to(
+        keys.device, keys.dtype
+    )
+    columns = torch.arange(offset, offset + length)
+    causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
+    visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)
+    additive = torch.zeros(visible.shape, dtype=keys.dtype, device=keys.device).masked_fill(~visible, -torch.inf)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    for name, given in {"a boolean": visible, "an additive": additive, "no": None}.items():
+        if given is not None or mask.all():
+            found = attend(query, keys, values, given, scale=0.3, enable_gqa=True)
+            truth = attend(query, keys.clone(), values.clone(), given, scale=0.3, enable_gqa=True)
+            expect_equal("the dtype of attention", truth.dtype, found.dtype)
+            expect_close(f"attention with {name} mask", truth, found, 1e-3 if keys.dtype == torch.float32 else 8e-2)
+
+
+def reachable_bytes(part: kvplugins.Part) -> int:
+    """The storage that a part keeps alive, found by walking its attributes. Scalars and policies do not count."""
+    visited: set[int] = set()
+
+    def walk(value: object) -> Iterator[Tensor]:
+        if id(value) in visited or isinstance(value, kvplugins.Policy | type) or callable(value):
+            return
+        visited.add(id(value))
+        if isinstance(value, Tensor):
+            yield from [value] if value.ndim else []
+        elif isinstance(value, dict | list | tuple | set):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from walk(item)
+        else:
+            for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
+                yield from walk(getattr(value, name, None))
+
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in walk(part)}.values())

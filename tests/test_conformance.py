@@ -1,0 +1,84 @@
+from pathlib import Path
+from runpy import run_path
+from textwrap import dedent
+
+import kvplugins_keynorm
+import kvplugins_pages
+import kvplugins_tapered
+import pytest
+
+from broken import BROKEN
+from kvplugins_conformance import cases
+from kvplugins_conformance._cases import CHECKS, Case
+
+SMALL = "kivi(group_size=4, residual=3)"
+COMPOSITIONS = [
+    f"{SMALL}+sliding(window=12, sinks=2)",
+    f"{SMALL}+offloaded",
+    "sliding(window=6, sinks=2)+offloaded",
+    "nf4(residual=2)+sliding(window=80)+offloaded",
+]
+EXAMPLES = [
+    "keynorm(budget=12, recent=2)",
+    f"keynorm(budget=20)+{SMALL}+offloaded",
+    "tapered(edge=1, residual=4)",
+    "pages",
+]
+
+
+@pytest.mark.parametrize("case", cases() + cases(*COMPOSITIONS), ids=str)
+def test_installed_policies_and_compositions_conform(case):
+    case.run()
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("spec", EXAMPLES)
+def test_examples_conform(install, spec, check):
+    for module in (kvplugins_keynorm, kvplugins_pages, kvplugins_tapered):
+        install(module)
+    Case(spec, check).run()
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_the_named_check_catches_each_broken_policy(install, name):
+    policy, check = BROKEN[name]
+    install(**{name: policy})
+    result = Case(name, check).result()
+    assert result.status == "failed"
+    assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
+
+
+def test_the_docs_give_the_score_and_every_check():
+    page = (Path(__file__).parents[1] / "docs" / "conformance.md").read_text()
+    assert f"{len(BROKEN)} of {len(BROKEN)}" in page
+    assert [check for check in CHECKS if f"`{check}`" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["ShiftsOneStepEarly", "ScalesValuesOfOneHeadSize"])
+def test_a_failure_prints_a_snippet_that_fails_alike(install, name, tmp_path):
+    policy, check = BROKEN[name]
+    install(**{name: policy})
+    message = Case(name, check).result().message
+    (tmp_path / "again.py").write_text(dedent(message.split("To reproduce:\n")[1]))
+    with pytest.raises(AssertionError) as again:
+        run_path(tmp_path / "again.py")
+    assert str(again.value) == message
+
+
+def test_a_failure_shows_tokens_and_the_step(install):
+    install(early=BROKEN["ShiftsOneStepEarly"][0])
+    message = Case("early", "boundary.window").result().message
+    assert (
+        "after 3 tokens" in message and "expected the tokens [1, 2, 3, 4], got what looks like [2, 3, 4, 4]" in message
+    )
+
+
+def test_a_random_failure_is_shrunk(install):
+    install(rows=BROKEN["LosesRowsAfterACrop"][0])
+    program = Case("rows", "programs.random").result().message.splitlines()[-1]
+    assert "'crop'" in program and "'select'" in program and program.count("('") <= 7
+
+
+def test_a_skip_gives_its_reason():
+    result = Case("full", "boundary.block").result()
+    assert (result.status, result.message) == ("skipped", "no codec seals blocks at the lengths tried")

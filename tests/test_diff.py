@@ -1,0 +1,96 @@
+"""Planted faults, and where diff finds them."""
+
+from dataclasses import astuple
+
+import pytest
+import torch
+from kvplugins_pages import PagedKV
+from transformers.models.llama import modeling_llama
+
+import kvplugins
+from broken import policy_for
+from kvplugins_policies.indexed import IndexStreams
+from kvplugins_policies.linear import LinearState
+from models import KINDS, SMALL_KIVI, left_padded, tiny, tokens
+
+
+def place(report):
+    """Step, layer, part, row and position."""
+    return astuple(report.divergence)[:5]
+
+
+@pytest.mark.parametrize("mode", ["policy", "batch", "steps"])
+@pytest.mark.parametrize("kind", ["full", "sliding", "shared", "compressed", "hybrid"])
+def test_no_false_alarm(kind, mode):
+    ids, mask = left_padded([12, 12 if mode == "steps" else 5])
+    report = kvplugins.diff(tiny(KINDS[kind]), ids, "full", mode=mode, attention_mask=mask, steps=3)
+    assert report.divergence is None and report.expected is None
+    assert {"keys", "values"} <= report.errors[0].keys()
+
+
+def test_a_slightly_wrong_key_rotation_for_one_row_of_a_padded_batch(monkeypatch):
+    rotate, lengths = modeling_llama.apply_rotary_pos_emb, [3 + row % 9 for row in range(32)]
+
+    def slightly_wrong(queries, keys, cos, sin):
+        queries, keys = rotate(queries, keys, cos, sin)
+        if keys.shape[0] == 32 and keys.shape[2] == 1:
+            keys[20] += 0.002 * modeling_llama.rotate_half(keys[20])
+        return queries, keys
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", slightly_wrong)
+    ids, mask = left_padded(lengths)
+    report = kvplugins.diff(tiny("llama"), ids, mode="batch", attention_mask=mask)
+    assert place(report) == (1, 0, "keys", 20, lengths[20])
+    assert report.errors[0]["keys"] == pytest.approx(0.002, rel=0.3) and report.errors[0]["values"] < 1e-5
+    assert "decode step 1, layer 0, keys, row 20, position 5" in str(report)
+
+
+class SpoilsAnOldValue(PagedKV):
+    def update(self, keys, values):
+        if self.seen == 12:
+            self.pages[0][1][1, :, 4] *= 1.01
+        return super().update(keys, values)
+
+
+class WrongOnSingleTokens(PagedKV):
+    def update(self, keys, values):
+        return super().update(keys * (1.01 if keys.shape[2] == 1 and self.seen == 6 else 1), values)
+
+
+class LeakyState(LinearState):
+    def update_recurrent(self, states, slot):
+        return super().update_recurrent([states[-1] * (0.99 if self.seen == 11 else 1)], slot)
+
+
+class ShiftedStream(IndexStreams):
+    def update(self, update):
+        stream = super().update(update)
+        stream[:, 2] *= 1.01
+        return stream
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "mode", "expected"),
+    [
+        ("llama", SpoilsAnOldValue, "policy", (3, 0, "values", 1, 4)),
+        ("llama", WrongOnSingleTokens, "steps", (0, 0, "keys", 0, 6)),
+        ("mamba2", LeakyState, "policy", (1, 0, "state recurrent.0", 0, 10)),
+        ("deepseek_v32", ShiftedStream, "policy", (0, 0, "index indexer", 0, 2)),
+    ],
+)
+def test_a_fault_in_each_part(install, name, part, mode, expected):
+    install(faulty=policy_for(part))
+    assert place(kvplugins.diff(tiny(name), tokens(10, rows=2), "faulty", mode=mode)) == expected
+
+
+def test_a_lossy_policy_is_said_to_be_expected_to_differ():
+    within = kvplugins.diff(tiny("llama"), tokens(20), SMALL_KIVI, steps=2, tolerance=0.2)
+    beyond = kvplugins.diff(tiny("llama"), tokens(20), SMALL_KIVI, tolerance=1e-5)
+    assert within.divergence is None and place(beyond) == (1, 0, "keys", 0, 4)
+    assert "expected to differ" in str(within) and "expected to differ" in str(beyond)
+
+
+@pytest.mark.parametrize("options", [{"mode": "rows"}, {"steps": -1}, {"attention_mask": torch.tensor([[1, 1, 0]])}])
+def test_bad_arguments(options):
+    with pytest.raises(kvplugins.KVPluginsError):
+        kvplugins.diff(tiny("llama"), tokens(3), **options)

@@ -1,0 +1,65 @@
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+from kvplugins_keynorm import KeyNorm
+
+import kvplugins
+from kvplugins._registry import registry
+from models import layers_config, noise
+
+CONFIG = layers_config("full")
+
+
+def fails_to_import():
+    raise ImportError("no module named fast_things")
+
+
+@pytest.mark.parametrize(
+    ("load", "reason"),
+    [
+        (fails_to_import, "fast_things"),
+        (lambda: exit(3), "SystemExit"),
+        (lambda: SimpleNamespace(register_policies=lambda: {}), "registers nothing"),
+        (lambda: SimpleNamespace(register_policy=kvplugins.hookimpl(lambda: {})), "unknown hook"),
+        (lambda: SimpleNamespace(register_policies=kvplugins.hookimpl(lambda: {"mine": KeyNorm, "x": 3})), "subclass"),
+        (lambda: SimpleNamespace(register_policies=kvplugins.hookimpl(lambda: {"my-name": KeyNorm})), "letters"),
+    ],
+)
+def test_a_broken_plugin_is_reported_and_disables_only_itself(install, caplog, load, reason):
+    registry().add("kvplugins-broken", load)
+    assert "kvplugins-broken" in caplog.text and reason in caplog.text
+    assert kvplugins.plan(CONFIG, "kivi").spec == "kivi"
+    with pytest.raises(kvplugins.KVPluginsError, match="Unknown cache policy 'mine'.*kvplugins-broken failed"):
+        kvplugins.plan(CONFIG, "mine")
+
+
+def test_a_name_claimed_twice_fails_only_when_used(install):
+    install(package="kvplugins-rival", kivi=KeyNorm)
+    assert kvplugins.plan(CONFIG, "full").spec == "full"
+    with pytest.raises(kvplugins.KVPluginsError, match="claimed by kvplugins and kvplugins-rival"):
+        kvplugins.plan(CONFIG, "kivi")
+
+
+def test_a_required_option_is_asked_for_with_an_example(install):
+    install(keynorm=KeyNorm)
+    with pytest.raises(kvplugins.KVPluginsError, match=r"needs the option budget, as in keynorm\(budget=12"):
+        kvplugins.plan(CONFIG, "keynorm")
+    with pytest.raises(kvplugins.KVPluginsError, match="budget must be an integer from 1 up"):
+        kvplugins.plan(CONFIG, "keynorm(budget=0)")
+
+
+def test_a_codec_that_breaks_the_contract_is_told_before_anything_is_stored(install):
+    @dataclass(frozen=True)
+    class Flat(kvplugins.Codec):
+        def encode(self, x, site):
+            return {"codes": x.flatten()}
+
+        def decode(self, parts, site):
+            return parts["codes"]
+
+    install(flat=Flat)
+    cache = kvplugins.make_cache(CONFIG, "flat")
+    with pytest.raises(kvplugins.KVPluginsError, match="first three axes"):
+        cache.update(noise(1), noise(1), 0)
+    assert cache.get_seq_length() == 0
