@@ -56,13 +56,13 @@ def _peak(name, tokens, real, threads):
 
 
 def growth(options, name, tokens, real):
-    """The peak and the final growth of a new process's anonymous memory, in MiB. The last `real` tokens are prefilled."""
+    """Peak and final growth of a new process's anonymous memory, in MiB. The last `real` tokens are computed."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak, name, tokens, real, options.threads).result()
 
 
 def peak(options):
-    """process memory over a prefill in chunks of 500 and 8 steps, float32; at 80,000, all but the last chunk is filled in"""
+    """process memory over a prefill in chunks of 500 and 8 steps, float32; at 80,000, only the last chunk is real"""
     for tokens, real in ((8000, 8000), (80000, 500)):
         for name in (DYNAMIC, "auto", "kivi"):
             print(f"{tokens:6} {name:14} peak +{growth(options, name, tokens, real)[0]:.0f} MiB", flush=True)
@@ -89,7 +89,8 @@ def disk(options):
     print(f"cold step {cold:.0f} ms: {cold / ms['auto']:.1f}x")
     highest, final = growth(options, "offloaded", 32000, 32000 if options.real_prefill else 500)
     print(
-        f"{size:.0f} MiB on disk; anonymous memory +{final:.0f} MiB ({final / size:.1%}), at its peak +{highest:.0f} ({highest / size:.1%})"
+        f"{size:.0f} MiB on disk; anonymous memory +{final:.0f} MiB ({final / size:.1%}), "
+        f"at its peak +{highest:.0f} ({highest / size:.1%})"
     )
 
 

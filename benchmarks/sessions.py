@@ -30,7 +30,8 @@ def reuse(options):
             size = path.stat().st_size / MIB
         print(f"{spec}: first token {first:.3f} s against {scratch:.1f} s, {scratch / first:.0f}x sooner")
         print(
-            f"{spec}: loading {size:.0f} MiB {loading:.3f} s against {computing:.1f} s, {computing / loading:.0f}x faster"
+            f"{spec}: loading {size:.0f} MiB {loading:.3f} s against {computing:.1f} s, "
+            f"{computing / loading:.0f}x faster"
         )
 
 
@@ -50,7 +51,8 @@ def turns(options):
             ids = session.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
             if turn in (100, 1000):
                 print(
-                    f"{model_type} turn {turn:4}: session {session.nbytes / 1024:.0f} KiB, process {anonymous() / MIB:.1f} MiB"
+                    f"{model_type} turn {turn:4}: session {session.nbytes / 1024:.0f} KiB, "
+                    f"process {anonymous() / MIB:.1f} MiB"
                 )
 
 

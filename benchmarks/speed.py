@@ -77,12 +77,13 @@ def growth(options):
             times = [1e3 * measure.seconds(model.device, append) for _ in range(tokens * 7 // 100)]
             slowest, average = (ms[name] + extra - median(times) for extra in (max(times), mean(times)))
             print(
-                f"{tokens:6} {name:14} {ms[name]:7.1f} ms  mean {average:.1f}  slowest {slowest:.1f}  {nbytes / 2**20:.0f} MiB"
+                f"{tokens:6} {name:14} {ms[name]:7.1f} ms  mean {average:.1f}  "
+                f"slowest {slowest:.1f}  {nbytes / 2**20:.0f} MiB"
             )
 
 
 def bandwidth(options):
-    """attention alone over all layers at 80,000 tokens, as a share of the speed at which torch.sum reads as many bytes"""
+    """attention alone over all layers at 80,000 tokens, against the speed of torch.sum on as many bytes"""
     for dtype, name in ((torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "kivi")):
         model = load(dtype, options.device)
         config, cache = model.config, filled(model, name, 80000)

@@ -46,6 +46,5 @@ for implementation in ("dynamic", "plugin:kivi"):
     cache, (start, first, *later) = output.cache, clock.times
     nbytes = getattr(cache, "nbytes", None) or sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     text = tokenizer.decode(output.sequences[0, ids.shape[1] :])
-    print(
-        f"{implementation:12} {nbytes / 2**20:7.1f} {first - start:7.1f} s {len(later) / (later[-1] - first):9.1f}  {text!r}"
-    )
+    rate = len(later) / (later[-1] - first)
+    print(f"{implementation:12} {nbytes / 2**20:7.1f} {first - start:7.1f} s {rate:9.1f}  {text!r}")

@@ -16,7 +16,8 @@ MAX_INT = 2**31 - 1
 
 def fields_of(policy: type[Policy]) -> dict[str, dataclasses.Field[Any]]:
     """The options of a policy class, by name."""
-    fields = dataclasses.fields(policy) if dataclasses.is_dataclass(policy) else ()
+    declared: Any = policy
+    fields = dataclasses.fields(declared) if dataclasses.is_dataclass(declared) else ()
     return {field.name: field for field in fields if field.init}
 
 

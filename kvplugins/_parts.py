@@ -152,7 +152,7 @@ class StatePart(Part):
 
     @abstractmethod
     def update_conv(self, inputs: Tensor, slot: int, width: int) -> Tensor:
-        """Store `[batch, ..., tokens]`. Return it after the `width` earlier inputs, or zero-padded to `width` at first."""
+        """Store `[batch, ..., tokens]`. Return it after the `width` earlier inputs; at first, padded to `width`."""
 
     @abstractmethod
     def recurrent(self, slot: int) -> Tensor | None:

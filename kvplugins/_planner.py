@@ -148,9 +148,9 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
     """Merge the choices of `policies`, add their labels to `served` if they made any, and let `auto` make the rest."""
     if layer.parts is None:
         raise KVPluginsError(
-            f"Layer {layer.index} has the type {layer.kind!r}, which no installed adapter knows. Write one: derive from "
-            "kvplugins.Adapter, set the layer's parts in adapt(), and return the class from a register_adapters hook. "
-            "See docs/writing-a-policy.md and examples/adapter."
+            f"Layer {layer.index} has the type {layer.kind!r}, which no installed adapter knows. Write one: derive "
+            "from kvplugins.Adapter, set the layer's parts in adapt(), and return the class from a register_adapters "
+            "hook. See docs/writing-a-policy.md and examples/adapter."
         )
     chosen: dict[str, _Choice] = {}
     notes = ["cross-attention stays exact"] if layer.cross_attention else []
@@ -161,7 +161,7 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
                 if slot in chosen:
                     raise KVPluginsError(
                         f"{chosen[slot].label} and {label} cannot be combined: both set the "
-                        f"{slot if slot in _ENGINE_CHOICES else slot + ' part'} of layer {layer.index}. Use one of them."
+                        f"{slot if slot in _ENGINE_CHOICES else slot + ' part'} of layer {layer.index}. Drop one."
                     )
                 chosen[slot] = choice
         if len(chosen) > before:

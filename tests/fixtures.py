@@ -22,7 +22,7 @@ CASES = {
 
 
 def model_for(case):
-    """A model whose weights follow from their shapes alone, so that no release of torch or transformers changes them."""
+    """A model whose weights follow from their shapes alone, so no release of torch or transformers changes them."""
     name, _, changes = CASES[case]
     model = build(name, **changes)
     for weight in model.parameters():

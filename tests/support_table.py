@@ -17,7 +17,7 @@ HEADER = "| Model type | Layers | `auto` | `kivi` | Fused | `static` | Forced wi
 def row(name):
     """The table's row for an architecture. It raises if a policy neither works nor refuses."""
     model, ids = build(name), tokens(13, rows=2)
-    stock = generate(model, ids, new=4, use_cache=True)
+    stock = generate(model, ids, new=6, use_cache=True)
 
     def replay(step_ids, scores):
         """Force the stock tokens, so that a lossy policy's logits stay comparable."""
@@ -29,7 +29,7 @@ def row(name):
             kvplugins.plan(model, spec)
         except kvplugins.KVPluginsError:
             return None
-        return generate(model, ids, spec, new=4, logits_processor=[replay])
+        return generate(model, ids, spec, new=6, logits_processor=[replay])
 
     auto, static, window = run("auto"), run("static"), run("sliding(window=5, sinks=1)")
     with mock.patch.object(cpu, "attend", wraps=cpu.attend) as kernel:

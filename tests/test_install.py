@@ -88,7 +88,8 @@ USES_PLUGINS = """
 import sys, torch, transformers, kvplugins
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 for spec in ("my_idea", "keynorm(budget=8)", "tapered(edge=1, residual=0)", "pages"):
-    output = model.generate(torch.arange(40)[None], cache_implementation="plugin:" + spec, max_new_tokens=3, return_dict_in_generate=True)
+    options = {"cache_implementation": "plugin:" + spec, "max_new_tokens": 3, "return_dict_in_generate": True}
+    output = model.generate(torch.arange(40)[None], **options)
     print(spec, output.cache.nbytes)
 config = transformers.LlamaConfig(num_hidden_layers=1, band=3)
 config.layer_types = ["banded_attention"]

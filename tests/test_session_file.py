@@ -61,7 +61,7 @@ def test_a_loaded_session_continues_bit_for_bit(name, spec, tmp_path, install):
 def test_options_overrides_and_an_empty_session_survive(tmp_path):
     kvplugins.Session(tiny("llama"), "kivi", bits=2, layers={0: "auto"}).save(tmp_path / "empty")
     loaded = load(tmp_path / "empty", "llama")
-    assert loaded._plan == kvplugins.plan(tiny("llama"), "kivi(bits=2)", layers={"0": "auto"})
+    assert loaded.plan == kvplugins.plan(tiny("llama"), "kivi(bits=2)", layers={"0": "auto"})
     close(loaded.logits(tokens(5)), tiny("llama")(tokens(5)).logits[:, -1])
 
 

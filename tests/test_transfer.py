@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:offloaded")
 
 
 class Stream:
-    """Queues its copies. They happen only when something waits for them, so a missing wait shows as NaN or stale data."""
+    """Queues its copies. They happen only when waited for, so a missing wait shows as NaN or stale data."""
 
     def __init__(self, name, machine):
         self.name, self.machine, self.queue, self.done = name, machine, [], 0

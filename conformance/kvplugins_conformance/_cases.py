@@ -33,7 +33,7 @@ class Case:
         return f"{self.spec}:{self.check}"
 
     def run(self) -> None:
-        """Raise an `AssertionError` if the check fails, or a `unittest.SkipTest`, which pytest knows, with the reason."""
+        """Raise an `AssertionError` if the check fails. A skip is a `unittest.SkipTest`, which pytest knows."""
         try:
             CHECKS[self.check](Subject(self.spec, self.device))
         except (Failure, SkipTest):

@@ -66,7 +66,7 @@ def _generate(model: Any, spec: str, ids: Tensor, **options: Any) -> tuple[Tenso
 def _check_for(kind: str) -> Callable[[Subject], None]:
     @torch.no_grad()
     def check(subject: Subject) -> None:
-        """Left-padded greedy decoding, prompt lookup and beams. Exact policies give the logits of an uncached forward."""
+        """Left padding, prompt lookup and beams. Exact policies give the logits of an uncached forward."""
         subject.kinds()
         model = _model(kind, subject.device)
         try:

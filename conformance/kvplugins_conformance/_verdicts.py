@@ -1,6 +1,7 @@
 """Compares what a cache answered with the oracle. Each function raises an `AssertionError` that says what differs."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import kvplugins
 from . import _oracle
 from ._model import Answer
 from ._oracle import Format, Oracle, Token
-from ._subject import sealing
+from ._subject import HEADS, sealing
 
 
 def expect(holds: object, what: str, expected: object, found: object) -> None:
@@ -52,9 +53,7 @@ def check_kv(
         answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
     ):
         expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
-        expect_equal(
-            f"the shape of the {role}, given the mask sizes", (rows, _oracle.HEADS, length, dim), tuple(x.shape)
-        )
+        expect_equal(f"the shape of the {role}, given the mask sizes", (rows, HEADS, length, dim), tuple(x.shape))
     used = oracle.length + count - offset
     expect(
         used == length or (fixed and count <= used < length), "the mask's end", oracle.length + count, offset + length
@@ -65,9 +64,9 @@ def check_kv(
         if isinstance(layer.retention, kvplugins.Retention):
             most = layer.retention.budget + oracle.recorded
             expect(used - count <= most, "the tokens held", f"at most {most}", used - count)
-            heads = [_chosen(found[row, head], earlier, fresh, form, head) for head in range(_oracle.HEADS)]
+            heads = [_chosen(found[row, head], earlier, fresh, form, head) for head in range(HEADS)]
         else:
-            heads = [_oracle.held(earlier, layer.retention) + fresh] * _oracle.HEADS
+            heads = [_oracle.held(earlier, layer.retention) + fresh] * HEADS
         for head, tokens in enumerate(heads):
             truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
             try:
@@ -87,7 +86,7 @@ def _chosen(found: Tensor, earlier: list[Token], fresh: list[Token], form: Forma
     padding = max(kept - len(real), 0)
     tokens = _nearest(found[padding:kept], real, form, head)
     places = {token: place for place, token in enumerate(real)}
-    in_order = all(places[a] < places[b] for a, b in zip(tokens[:-1], tokens[1:]))
+    in_order = all(places[a] < places[b] for a, b in pairwise(tokens))
     expect(in_order, "the kept tokens", "distinct tokens in their order", _brief(tokens))
     return earlier[:padding] + tokens + fresh
 
@@ -151,9 +150,7 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
     keys, values = answer.kv
     (length, offset), queries = answer.span, answer.inputs[0].shape[2]
     generator = torch.Generator().manual_seed(length)
-    query = torch.randn(len(keys), 3 * _oracle.HEADS, queries, keys.shape[3], generator=generator).to(
-        keys.device, keys.dtype
-    )
+    query = torch.randn(len(keys), 3 * HEADS, queries, keys.shape[3], generator=generator).to(keys.device, keys.dtype)
     columns = torch.arange(offset, offset + length)
     causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
     visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)

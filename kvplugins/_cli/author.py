@@ -37,7 +37,7 @@ def conformance(
     from kvplugins_conformance import cases
 
     checked_device(device)
-    selected = [case for case in cases(*(specs or []), device=device)] if specs else []
+    selected = cases(*specs, device=device) if specs else []
     selected += cases(device=device) if every else []
     if not (chosen := [case for case in selected if keyword in case.check]):
         names = ", ".join(dict.fromkeys(case.check for case in selected))

@@ -109,7 +109,8 @@ def compare(
                     raise
                 skipped[name] = " ".join(str(error).split())[:160]
 
-    method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {str(loaded.dtype).removeprefix('torch.')}, {device}"
+    precision = str(loaded.dtype).removeprefix("torch.")
+    method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {precision}, {device}"
     unused = [r.name for r in results if r.name in specs and r.kl < 1e-6 and not build.plan(config, r.name).exact]
     notes = [f"{name} lost nothing: the passages may be too short for it to take effect." for name in unused]
     if as_json:

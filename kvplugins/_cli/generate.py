@@ -102,8 +102,9 @@ def _open(path: Path, model: Any, spec: str | None) -> Session:
     if not path.exists():
         return Session(model, spec or "auto")
     session = Session.load(path, model)
-    if spec and build.plan(model, spec).layers != session._plan.layers and spec != session._plan.spec:
+    if spec and spec != session.plan.spec:
         raise KVPluginsError(
-            f"{str(path)!r} was saved with the policy {session._plan.spec}, not {spec}. Drop --policy, or name another file."
+            f"{str(path)!r} was saved with the policy {session.plan.spec}, not {spec}. "
+            "Drop --policy, or name another file."
         )
     return session

@@ -88,7 +88,8 @@ def plan(
     known = "at least " if any(layer["nbytes"] is None for layer in layers) else ""
     on_disk = f" and {size(disk)} on disk" if disk else ""
     show(
-        f"\n{planned.spec}, one row of {tokens:,} tokens: {known}{size(memory)} in memory{on_disk} (auto: {size(exact)})"
+        f"\n{planned.spec}, one row of {tokens:,} tokens: {known}{size(memory)} in memory{on_disk} "
+        f"(auto: {size(exact)})"
     )
     for note in planned.notes:
         show(note)

@@ -71,7 +71,7 @@ def write(path: AnyPath, saved: Saved, model: Any) -> None:
             draft.replace(target)
     except (OSError, SafetensorError) as error:
         raise KVPluginsError(
-            f"Cannot save the session to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room for it."
+            f"Cannot save the session to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room."
         ) from error
 
 

@@ -45,7 +45,7 @@ class Prefix:
 
     @contextmanager
     def doing(self, work: Literal["feeding", "rearranging"]) -> Iterator[None]:
-        """Leave a mark for `recover` unless the work finishes. That needs no handler, so a second Ctrl-C is safe too."""
+        """Leave a mark for `recover` unless the work finishes. With no handler, a second Ctrl-C is safe too."""
         self._busy = work
         yield
         self._busy = None

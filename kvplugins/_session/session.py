@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._errors import KVPluginsError
 from .._parts import storage_bytes
-from ..hf.build import build_cache, plan
+from .._plan import Plan
+from ..hf import build
 from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
 from . import arguments, file
@@ -30,7 +31,7 @@ class Session:
         if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
             raise KVPluginsError(f"A session needs a loaded model that can generate, not {type(model).__name__}.")
         self._model: Any = model
-        self._plan = plan(model, spec, **options)
+        self._plan = build.plan(model, spec, **options)
         architecture = self._plan.architecture
         obstacle = architecture.session_obstacle
         if architecture.encoder_decoder:
@@ -40,10 +41,15 @@ class Session:
         if obstacle:
             raise KVPluginsError(f"A session cannot serve {type(model).__name__}: {obstacle}. Call model.generate.")
         carrier = architecture.carrier
-        self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build_cache(self._plan))
+        self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build.build_cache(self._plan))
         self._recurrent = any("state" in layer.parts for layer in self._prefix.cache.layers)
         self._restarts = any(layer.scan == "restarts" for layer in architecture.layers)
         self._reused = 0
+
+    @property
+    def plan(self) -> Plan:
+        """Each layer's policy."""
+        return self._plan
 
     @property
     def reused(self) -> int:

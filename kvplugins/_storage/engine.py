@@ -209,8 +209,8 @@ class Engine(KVPart):
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
         if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or values.ndim != 4:
             raise KVPluginsError(
-                f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but dim. "
-                f"It got {tuple(keys.shape)} and {tuple(values.shape)}."
+                f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
+                f"dim. It got {tuple(keys.shape)} and {tuple(values.shape)}."
             )
         if self._seen:
             raise KVPluginsError(

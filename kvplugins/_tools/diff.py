@@ -125,7 +125,7 @@ def diff(
     elif lossy:
         note = (
             f"{lossy} is lossy, so the sides are expected to differ: by about {declared:g} in quantized tokens, in the "
-            "tokens that are kept once any is evicted, and by more in deeper layers. Check with 'auto' to rule that out."
+            "tokens that are kept once any is evicted, and by more in deeper layers. Use 'auto' to rule that out."
         )
     return Report(
         f"{plans[0].spec}{how[mode][0]} against {plans[1].spec}{how[mode][1]}", divergence, limit, errors, note

@@ -27,7 +27,11 @@ def plugin_cache(model: Any, spec: str) -> CacheMaker:
 
 def seconds(device: torch.device, work: Callable[..., object], *args: Any) -> float:
     """How long `work` takes, including what it queues on an accelerator."""
-    synchronize = (lambda: torch.accelerator.synchronize(device)) if device.type != "cpu" else lambda: None
+
+    def synchronize() -> None:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+
     synchronize()
     start = time.perf_counter()
     work(*args)

@@ -31,8 +31,8 @@ def plot_results(results: Sequence[Result], title: str, path: Path) -> None:
             color = f"C{index % 10}"
             style = {"marker": "s" if is_stock else "o", "s": 110 if is_stock else 50, "edgecolors": color}
             style["facecolors"] = "none" if is_stock else color
-            quality.scatter(memory, result.kl, label=result.name, clip_on=False, **style)  # type: ignore[arg-type]
-            speed.scatter(memory, result.decode_tokens_per_second, **style)  # type: ignore[arg-type]
+            quality.scatter(memory, result.kl, label=result.name, clip_on=False, **style)
+            speed.scatter(memory, result.decode_tokens_per_second, **style)
         quality.set_yscale("symlog", linthresh=1e-4)
         quality.yaxis.set_major_formatter("{x:g}")
         quality.set(

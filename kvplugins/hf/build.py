@@ -20,7 +20,7 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
     config = getattr(model, "config", model)
     if not isinstance(config, PreTrainedConfig):
         raise KVPluginsError(
-            f"Expected a transformers model or config, not {type(model).__name__}. Load one with AutoConfig or AutoModel."
+            f"Expected a transformers model or config, not {type(model).__name__}. Load one with from_pretrained."
         )
     if not registry().adapters:
         raise KVPluginsError(" ".join(["No adapter is installed. Reinstall kvplugins with pip.", *registry().failures]))

@@ -1,6 +1,5 @@
 """The `transformers.Cache` that models call. It translates their calls for the parts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from .._architecture import PartName
 from .._errors import KVPluginsError
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
-from .stack import LayerStack
+from .stack import Changing, LayerStack
 
 _EVERY_TOKEN = 2**31 - 1
 
@@ -54,7 +53,8 @@ class PluginCache(LayerStack, DynamicCache):
                 raise KVPluginsError(f"The attention mask has {len(real)} rows, but the keys have {len(keys)}.")
             real = real[:, kv.seen : kv.seen + keys.shape[-2]]
             kv.mark_padding(torch.nn.functional.pad(real, (0, keys.shape[-2] - real.shape[1]), value=True))
-        return self._guarded(kv.update, keys, values)
+        with Changing(self):
+            return kv.update(keys, values)
 
     def _update_placed(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         if kv is self._next_kv(-1):
@@ -73,14 +73,6 @@ class PluginCache(LayerStack, DynamicCache):
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         keys, values = self.update(keys, values, index)
         return keys.contiguous(), values.contiguous()  # lazy tensors cannot enter a graph
-
-    def _guarded(self, change: Callable[..., Any], *args: Any) -> Any:
-        """`_changing` for the calls of every step, where a context manager costs too much."""
-        try:
-            return change(*args)
-        except BaseException as error:
-            self.torn |= not isinstance(error, KVPluginsError)
-            raise
 
     def _part(self, index: int, name: PartName) -> Any:
         try:
@@ -105,7 +97,7 @@ class PluginCache(LayerStack, DynamicCache):
         if self._restarts and query_length > 1 and self.get_seq_length():
             raise KVPluginsError(
                 "This model restarts its recurrent scan when it gets several tokens on a warm cache, which gives wrong "
-                "results. Feed one token at a time, as kvplugins.Session does, and use no speculation or chunked prefill."
+                "results. Feed one token at a time, as kvplugins.Session does, without speculation or chunks."
             )
         if self._placed:
             self._reserve(query_length)
@@ -137,7 +129,8 @@ class PluginCache(LayerStack, DynamicCache):
             tail=tail,
             groups=groups,
         )
-        stream = self._guarded(self._part(layer_idx, "index").update, update)
+        with Changing(self):
+            stream = self._part(layer_idx, "index").update(update)
         self._rows = states.shape[0]
         return stream
 
@@ -159,7 +152,8 @@ class PluginCache(LayerStack, DynamicCache):
         if conv_kernel_size is None:
             held = part.conv(state_idx)
             conv_kernel_size = (conv_states if held is None else held).shape[-1]
-        inputs = self._guarded(part.update_conv, conv_states, state_idx, conv_kernel_size)
+        with Changing(self):
+            inputs = part.update_conv(conv_states, state_idx, conv_kernel_size)
         self._rows = conv_states.shape[0]
         return inputs
 
@@ -170,7 +164,8 @@ class PluginCache(LayerStack, DynamicCache):
         self, recurrent_states: Tensor | list[Tensor], layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> Tensor:
         states = [recurrent_states] if isinstance(recurrent_states, Tensor) else recurrent_states
-        return self._guarded(self._part(layer_idx, "state").update_recurrent, states, state_idx)
+        with Changing(self):
+            return self._part(layer_idx, "state").update_recurrent(states, state_idx)
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
         if layer_idx is None:

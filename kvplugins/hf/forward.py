@@ -12,14 +12,14 @@ from .generation import Call, running
 
 
 @cache
-def _parameters(model_class: type[Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
+def _parameters(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 @torch.no_grad()
 def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: int, scored: int = 1) -> Tensor:
     """Feed the last `new` tokens of a whole sequence. Return the last logits, `[batch, scored, vocab]`."""
-    parameters = _parameters(type(model))
+    parameters = _parameters(type(model).forward)
     kwargs: dict[str, Any] = {"cache": cache, "use_cache": True}
     if mask is not None and bool(mask.all()):
         mask = None

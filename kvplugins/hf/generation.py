@@ -56,7 +56,7 @@ def _is_spec(implementation: object) -> bool:
 
 
 def accept_specs(validate: Function) -> Function:
-    """Let a generation config hold a spec. Its policies are looked up when it is used, so that the model still loads."""
+    """Let a generation config hold a spec. Its policies are looked up on use, so the model loads without them."""
 
     @wraps(validate)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,7 +94,7 @@ class LayerStack:
 
     def reset(self) -> None:
         """Become a new cache: any batch size, dtype or device may follow."""
-        with self._changing():
+        with Changing(self):
             for layer in self.layers:
                 layer.reset()
             self._rows, self._real = -1, None
@@ -117,7 +116,7 @@ class LayerStack:
             layer.recurrent_states_to_keep = int(recurrent_states_to_keep or 0)
 
     def stop_recording(self) -> None:
-        with self._changing():
+        with Changing(self):
             for layer in self.layers:
                 layer.record_past = False
 
@@ -138,7 +137,7 @@ class LayerStack:
                 "model did not hand it over. Call activate_past_recording() before feeding them, use the policy 'full' "
                 "on sliding layers, or use kvplugins.Session, which keeps checkpoints."
             )
-        with self._changing():
+        with Changing(self):
             for _, part in self._parts(cross=False):
                 part.crop(tokens if part.seen else 0)
             self._forget_padding_from(seen - tokens)
@@ -157,7 +156,7 @@ class LayerStack:
         # More or fewer rows need new files. On a copy, a full disk leaves this cache as it was.
         staged = self._placed and len(rows) != self._rows
         layers = copy.deepcopy(self.layers) if staged else self.layers
-        with self._changing():
+        with Changing(self):
             for layer in layers:
                 for part in layer.parts.values():
                     part.select(rows)
@@ -205,7 +204,7 @@ class LayerStack:
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
         """Go back to a checkpoint, even from the middle of a forward pass."""
         groups = by_part(checkpoint)
-        with self._changing():
+        with Changing(self):
             for at, part in self._parts(cross=False):
                 if at in groups or part.seen > seen:
                     part.rewind(seen, groups.get(at, {}))
@@ -227,13 +226,19 @@ class LayerStack:
         if not seen:
             self._rows = -1
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.torn |= not isinstance(error, KVPluginsError)
-            raise
+
+class Changing:
+    """Marks a cache as torn if an exception escapes from a change. Our own errors come before anything changes."""
+
+    def __init__(self, stack: LayerStack) -> None:
+        self._stack = stack
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        if kind is not None and not issubclass(kind, KVPluginsError):
+            self._stack.torn = True
 
 
 def by_part(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -58,5 +58,6 @@ def check_alike(held: Tensor, new: Tensor, token_axis: int, what: str) -> None:
 
     if traits(held) != traits(new):
         raise kvplugins.KVPluginsError(
-            f"The cache holds {what} of {traits(held)}, but got {traits(new)}. Call cache.reset() first, or make a new cache."
+            f"The cache holds {what} of {traits(held)}, but got {traits(new)}. "
+            "Call cache.reset() first, or make a new cache."
         )

@@ -1,7 +1,7 @@
 """The packed layout that all kernels share, and the check that a call really has it.
 
-A block is a matrix `[depth, lanes]`, quantized in groups of `group_size` lanes. Keys are `[channels, tokens]` and values
-are `[tokens, channels]`, so attention contracts over depth in both, and one routine serves both.
+A block is a matrix `[depth, lanes]`, quantized in groups of `group_size` lanes. Keys are `[channels, tokens]` and
+values are `[tokens, channels]`, so attention contracts over depth in both, and one routine serves both.
 
     codes    uint8    [ceil(depth * bits / 8), lanes]   consecutive depths share a byte, lowest bits first
     scales   bfloat16 [2, ceil(lanes / group_size), depth]   scale, then offset: x = code * scale + offset

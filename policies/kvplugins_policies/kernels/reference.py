@@ -42,7 +42,7 @@ def _fit(halves: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     # The offset is rounded down and the scale reaches from there to the top, so rounding clips nothing.
     bottom = (2 * (low + base * span)).clamp(-_LARGEST, _LARGEST)
     offset = bottom.bfloat16()
-    offset = torch.where(offset > bottom, offset.nextafter(offset.new_tensor(-torch.inf)), offset)
+    offset = torch.where(offset > bottom, offset.nextafter(torch.full_like(offset, -torch.inf)), offset)
     half_offset = offset.float() * 0.5
     scale = (2 * (step * span + (bottom * 0.5 - half_offset) / levels)).clamp_max(_LARGEST).bfloat16()
     codes = ((halves - half_offset) / (scale.float() * 0.5)).nan_to_num(0).round().clamp(0, levels)

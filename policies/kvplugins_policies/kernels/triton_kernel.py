@@ -39,8 +39,8 @@ def _unpack(
 
 @triton.jit
 def _absorb(
-    running: tl.tuple, scores: tl.tensor, values: tl.tensor, columns: tl.tensor, visible: tl.tensor, mask: tl.tensor, in_rows: tl.tensor,
-    MASK: tl.constexpr, PRECISION: tl.constexpr,
+    running: tl.tuple, scores: tl.tensor, values: tl.tensor, columns: tl.tensor, visible: tl.tensor,
+    mask: tl.tensor, in_rows: tl.tensor, MASK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Mask a tile's scores, and add the tile to the running softmax."""
     maximum, total, output = running
@@ -87,7 +87,8 @@ def _exact(
 @triton.jit(do_not_specialize=["blocks", "per_split", "skip", "tail"])
 def attend_split(
     query: tl.tuple, mask: tl.tuple, columns: tl.tuple, keys: tl.tuple, values: tl.tuple, partial: tl.tensor,
-    heads: tl.int32, repeats: tl.int32, queries: tl.int32, blocks: tl.int32, per_split: tl.int32, skip: tl.int32, tail: tl.int32, scale: tl.float32,
+    heads: tl.int32, repeats: tl.int32, queries: tl.int32, blocks: tl.int32, per_split: tl.int32,
+    skip: tl.int32, tail: tl.int32, scale: tl.float32,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
     GROUP: tl.constexpr, FIRST: tl.constexpr, MASK: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
