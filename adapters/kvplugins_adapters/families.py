@@ -85,7 +85,7 @@ class CrossAttention(_Family):
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
 _CANNOT_EVICT = {"bloom", "mpt"}
-_CANNOT_PREALLOCATE = {"blt", "cpmant", "moshi", "prophetnet"}
+_CANNOT_PREALLOCATE = {"blt", "cpmant", "fsmt", "gpt_neo", "led", "moshi", "paligemma", "prophetnet", "t5gemma2"}
 
 
 class Positions(_Family):
@@ -96,7 +96,7 @@ class Positions(_Family):
         biased = first_set(decoder, "relative_attention_num_buckets", "position_bias_num_buckets", "num_buckets")
         if biased or getattr(decoder, "alibi", False) or decoder.model_type in _CANNOT_EVICT:
             architecture = change_layers(architecture, lambda layer: {"can_evict": False})
-        if decoder.model_type in _CANNOT_PREALLOCATE:
+        if {config.model_type, decoder.model_type} & _CANNOT_PREALLOCATE:
             architecture = change_layers(architecture, lambda layer: {"can_preallocate": False})
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
