@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+import transformers
 
 from common import DYNAMIC, filled, load, maker, random_ids, run, step_ms
 from kvplugins._tools import measure
@@ -36,6 +37,7 @@ def anonymous():
 
 def _peak(name, tokens, real, threads):
     torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
     model = load(torch.float32)
     feed(model, maker(model, name)(8), random_ids(model, 8), None, 8)
     ctypes.CDLL(None).malloc_trim(0)  # or the cache would hide in memory that loading has freed

@@ -1,7 +1,6 @@
 """Parses specs such as `kivi(bits=2)+offloaded`. They may come from a downloaded file, and are never evaluated."""
 
 import ast
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +30,7 @@ def parse(spec: object) -> list[Term]:
     if len(spec) > MAX_SPEC_CHARS:
         raise KVPluginsError(f"The cache spec is too long: {len(spec)} characters, and the limit is {MAX_SPEC_CHARS}.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the parser warns about things that are refused below anyway
-            node = ast.parse(spec.strip().removeprefix(PREFIX).strip(), mode="eval").body
+        node = ast.parse(spec.strip().removeprefix(PREFIX).strip(), mode="eval").body
         nodes = []
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             nodes.append(node.right)

@@ -27,7 +27,9 @@ def blocks(page, language):
 @pytest.fixture
 def tiny_hub(monkeypatch, folder, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer, transformers.AutoConfig):
+    pipeline = transformers.pipeline
+    monkeypatch.setattr(transformers, "pipeline", lambda task, name: pipeline(task, folder()))
+    for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
 
         def load(name, *args, original=auto.from_pretrained, **kwargs):
             return original(
