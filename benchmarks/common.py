@@ -56,10 +56,10 @@ def maker(model, name):
 def filled(model, name, tokens, rows=1, room=64):
     """A cache that holds random keys and values. Decoding takes the same time on them, and they need no prefill."""
     cache = maker(model, name)(tokens + room)
-    for item in kvplugins.plan(model).layers:
-        layer = item.layer
-        x = torch.randn(rows, layer.heads, tokens, layer.key_dim, dtype=model.dtype, device=model.device)
-        cache.update(x, x, layer.index)
+    layer = kvplugins.plan(model).layers[0].layer
+    x = torch.randn(rows, layer.heads, tokens, layer.key_dim, dtype=model.dtype, device=model.device)
+    for index in range(layer.count):
+        cache.update(x, x, index)
     return cache
 
 

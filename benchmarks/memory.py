@@ -54,11 +54,11 @@ def _peak(name, tokens, real, threads):
         feed(model, cache, random_ids(model, end), None, 500)
     measure.step_seconds(model, {name: cache}, 1, 8)
     done.set()
-    return (max(samples) - start) / MIB, (anonymous() - start) / MIB
+    return (max(samples) - start) / MIB
 
 
 def growth(options, name, tokens, real):
-    """Peak and final growth of a new process's anonymous memory, in MiB. The last `real` tokens are computed."""
+    """Peak growth of a new process's anonymous memory, in MiB. The last `real` tokens are computed."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak, name, tokens, real, options.threads).result()
 
@@ -67,7 +67,7 @@ def peak(options):
     """process memory over a prefill in chunks of 500 and 8 steps, float32; at 80,000, only the last chunk is real"""
     for tokens, real in ((8000, 8000), (80000, 500)):
         for name in (DYNAMIC, "auto", "kivi"):
-            print(f"{tokens:6} {name:14} peak +{growth(options, name, tokens, real)[0]:.0f} MiB", flush=True)
+            print(f"{tokens:6} {name:14} peak +{growth(options, name, tokens, real):.0f} MiB", flush=True)
 
 
 def page_out(cache):
@@ -89,18 +89,12 @@ def disk(options):
     page_out(caches["offloaded"])
     cold = 1e3 * measure.step_seconds(model, {"cold": caches["offloaded"]}, 1, 1)["cold"][0]
     print(f"cold step {cold:.0f} ms: {cold / ms['auto']:.1f}x")
-    highest, final = growth(options, "offloaded", 32000, 32000 if options.real_prefill else 500)
-    print(
-        f"{size:.0f} MiB on disk; anonymous memory +{final:.0f} MiB ({final / size:.1%}), "
-        f"at its peak +{highest:.0f} ({highest / size:.1%})"
-    )
-
-
-def configure(parser):
-    parser.add_argument(
-        "--real-prefill", action="store_true", help="compute all 32,000 tokens for `disk`; takes minutes"
-    )
+    for real, work in ((0, "filling and decoding"), (500, "that, with a real last chunk of 500 tokens")):
+        highest = growth(options, "offloaded", 32000, real)
+        print(
+            f"{size:.0f} MiB on disk; anonymous memory peaks at +{highest:.0f} MiB ({highest / size:.1%}) over {work}"
+        )
 
 
 if __name__ == "__main__":
-    run(__doc__, [allocated, peak, disk], configure)
+    run(__doc__, [allocated, peak, disk])

@@ -41,6 +41,15 @@ def instantiate(policy: type[Policy], term: Term) -> Policy:
     except NameError:  # names imported for type checkers only
         hints = {}
     for name, value in term.options.items():
+        if (
+            name not in fields
+            and name in hints
+            and name not in dir(Policy)
+            and "__dataclass_fields__" not in vars(policy)
+        ):
+            raise KVPluginsError(
+                f"{name} is no option of {term.name}: {policy.__name__} needs @dataclass(frozen=True)."
+            )
         if name not in fields:
             raise KVPluginsError(unknown(f"{term.name} option", name, fields, "Its options"))
         if isinstance(value, int | float) and not (abs(value) <= MAX_INT and math.isfinite(value)):

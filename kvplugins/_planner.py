@@ -219,6 +219,8 @@ def _engine_notes(layer: Layer, codec: Codec | None, retention: Window | Retenti
     most = retention.budget if isinstance(retention, Retention) else retention.held
     if codec.residual is not None and most is not None and most < codec.residual + codec.block_tokens:
         yield f"too short ever to be quantized: holds {most} tokens, needs {codec.residual + codec.block_tokens}"
+    elif codec.tolerance:
+        yield "lossy: quantized"
     if not layer.fusable:
         yield "no fused kernel: the model does not pass its cache straight to SDPA"
     elif type(codec).attend is Codec.attend:

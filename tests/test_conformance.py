@@ -46,6 +46,7 @@ def test_the_named_check_catches_each_broken_policy(install, name):
     result = Case(name, check).result()
     assert result.status == "failed"
     assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
+    assert "kvplugins_conformance/_verdicts.py" not in result.message  # a crash of the suite catches nothing
 
 
 def test_the_docs_give_the_score_and_every_check():
@@ -77,6 +78,11 @@ def test_a_random_failure_is_shrunk(install):
     install(rows=BROKEN["LosesRowsAfterACrop"][0])
     program = Case("rows", "programs.random").result().message.splitlines()[-1]
     assert "'crop'" in program and "'select'" in program and program.count("('") <= 7
+
+
+def test_a_missing_tolerance_is_named(install):
+    install(lossy=BROKEN["ClaimsToBeExact"][0])
+    assert "the policy declares no tolerance" in Case("lossy", "error.tolerance").result().message
 
 
 def test_a_skip_gives_its_reason():

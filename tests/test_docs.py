@@ -45,7 +45,7 @@ def test_python_examples(page, tiny_hub, install, tmp_path):
     names = {}
     for number, block in enumerate(blocks(page, "python")):
         (tmp_path / f"block{number}.py").write_text(block)
-        names = runpy.run_path(tmp_path / f"block{number}.py", names)
+        names = runpy.run_path(str(tmp_path / f"block{number}.py"), names)
         if "@kvplugins.hookimpl" in block:
             install(SimpleNamespace(**{name: names.pop(name) for name in list(names) if name.startswith("register_")}))
     assert "kvplugins" in names or "cases" in names

@@ -49,7 +49,9 @@ def test_layers_that_share_a_cache_use_the_kernel_too(kernel_calls):
 def test_with_the_switch_off_auto_is_stock_bit_for_bit(name, dtype, kernel_calls, monkeypatch):
     monkeypatch.setenv("KVPLUGINS_KERNELS", "off")
     model = build(name).to(dtype)
-    assert generate(model, tokens(140), "auto").logits.equal(generate(model, tokens(140)).logits)
+    for options in ({}, {"prefill_chunk_size": 130}):
+        ours, stock = (generate(model, tokens(150), spec, **options).logits for spec in ("auto", None))
+        assert ours.equal(stock)
     assert not kernel_calls and "KVPLUGINS_KERNELS is off" in str(kvplugins.plan(model))
 
 

@@ -66,6 +66,7 @@ def test_nothing_is_ignored_in_silence():
         "too short ever to be quantized",
         "forced window of 999",
         "does not apply",
+        "lossy: quantized",
     ):
         assert note in text
     assert "no fused kernel" not in text

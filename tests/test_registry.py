@@ -49,6 +49,18 @@ def test_a_required_option_is_asked_for_with_an_example(install):
         kvplugins.plan(CONFIG, "keynorm(budget=0)")
 
 
+def test_a_forgotten_dataclass_is_named(install):
+    class Plain(kvplugins.Retention):
+        budget: int = 12
+
+        def score(self, view):
+            return view.positions
+
+    install(plain=Plain)
+    with pytest.raises(kvplugins.KVPluginsError, match="Plain needs @dataclass"):
+        kvplugins.plan(CONFIG, "plain(budget=3)")
+
+
 def test_a_codec_that_breaks_the_contract_is_told_before_anything_is_stored(install):
     @dataclass(frozen=True)
     class Flat(kvplugins.Codec):

@@ -1,6 +1,5 @@
 """Pairs specs with checks, and runs them."""
 
-import traceback
 from dataclasses import dataclass
 from typing import Literal
 from unittest import SkipTest
@@ -8,7 +7,7 @@ from unittest import SkipTest
 import kvplugins
 
 from . import _checks, _generation, _random
-from ._subject import Failure, Subject
+from ._subject import Failure, Subject, explain
 
 CHECKS = _checks.CHECKS | _random.CHECKS | _generation.CHECKS
 
@@ -39,8 +38,7 @@ class Case:
         except (Failure, SkipTest):
             raise
         except Exception as error:
-            cause = str(error) if isinstance(error, AssertionError) else f"expected no error, got {error!r}"
-            where = "" if isinstance(error, AssertionError) else "".join(traceback.format_tb(error.__traceback__)[-2:])
+            cause, where = explain(error)
             raise Failure(
                 f"{cause}\n{where}To reproduce:\n    from kvplugins_conformance import cases\n"
                 f"    {{case.check: case for case in cases({self.spec!r}, device={self.device!r}) "
@@ -60,6 +58,8 @@ class Case:
 
 def _with_examples(spec: str) -> list[str]:
     """`spec` once for each example of the policies that it names without options."""
+    if not isinstance(spec, str):
+        raise kvplugins.KVPluginsError(f"cases takes specs, such as the name of an installed policy, not {spec!r}.")
     policies = kvplugins.installed_policies()
     choices = []
     for term in spec.removeprefix("plugin:").split("+"):

@@ -303,6 +303,8 @@ def _memory_bounded(subject: Subject, layers: list[Any]) -> Programs:
 @check("attention.fused", skip="the policy brings no attention of its own")
 def _attention_fused(subject: Subject, layers: list[Any]) -> Programs:
     """A policy's own attention equals attention on its decoded tensors, with shared heads and each kind of mask."""
+    if all(layer.codec and type(layer.codec).attend is kvplugins.Codec.attend for layer in layers if layer.retention):
+        return
     rest = [("update", max(subject.long, 140)), ("mode", "attend"), ("steps", 2), ("update", 3)]
     yield [("reset", 2, "float32", "float32", 32, 32), *rest]
     yield [("reset", 2, "bfloat16", "bfloat16"), ("pad", 0, 5), *rest]

@@ -1,7 +1,6 @@
 """Runs a program of operations on a cache and on the oracle, and compares them after each."""
 
 import copy
-import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -13,7 +12,7 @@ import kvplugins
 from . import _verdicts as verdicts
 from ._model import Answer, feed
 from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token
-from ._subject import HEADS, Failure, Subject, bound, sealing
+from ._subject import HEADS, Failure, Subject, bound, explain, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
 Program = Sequence[tuple[Any, ...]]
@@ -273,10 +272,7 @@ def run(subject: Subject, kind: str, program: Program) -> Driver:
             getattr(driver, operation)(*arguments)
             driver._check_lengths()
         except Exception as error:
-            cause, where = str(error), ""
-            if not (isinstance(error, AssertionError) and cause):
-                cause = f"expected no error, got {error!r}"
-                where = "".join(traceback.format_tb(error.__traceback__)[-2:])
+            cause, where = explain(error)
             device = "" if subject.device.type == "cpu" else f", device={str(subject.device)!r}"
             raise Failure(
                 f"{cause}\nat step {step + 1}, {program[step]}, on a {kind} model\n{where}To reproduce:\n"

@@ -1,5 +1,6 @@
 """The spec under test: the kinds of layer that it serves, and what it declares about itself."""
 
+import traceback
 from collections.abc import Iterator
 from typing import Any
 from unittest import SkipTest
@@ -22,6 +23,14 @@ _KINDS = {
 
 class Failure(AssertionError):
     """A failed check, whose message says how to reproduce it."""
+
+
+def explain(error: Exception) -> tuple[str, str]:
+    """What went wrong, and the last frames of the traceback if it was a crash."""
+    if isinstance(error, AssertionError) and str(error):
+        return str(error), ""
+    frames = [] if isinstance(error, kvplugins.KVPluginsError) else traceback.format_tb(error.__traceback__)[-2:]
+    return f"expected no error, got {error!r}", "".join(frames)
 
 
 def sealing(layer: Any) -> Any:

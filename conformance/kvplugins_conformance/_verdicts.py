@@ -35,6 +35,10 @@ def _brief(tokens: list[Token]) -> str:
     return str(tokens) if len(tokens) <= 14 else f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-6:])[1:]} ({len(tokens)})"
 
 
+def _real(tokens: list[Token]) -> list[Token]:
+    return [token for token in tokens if token.real]
+
+
 def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[Token]:
     """The tokens of `row` that `[tokens, key and value dims]` looks like."""
     if not len(found) or not row:
@@ -71,18 +75,20 @@ def check_kv(
             truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
             try:
                 lossy = _check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
-            except AssertionError:
-                seen = _nearest(found[row, head], earlier + fresh, form, head)
-                if [token for token in seen if token.real] != [token for token in tokens if token.real]:
-                    error = AssertionError(f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}")
-                raise AssertionError(f"row {row}, head {head}: {error}") from None
+            except AssertionError as error:
+                cause, seen = str(error), _nearest(found[row, head], earlier + fresh, form, head)
+                if _real(seen) != _real(tokens) and _real(_nearest(truth, earlier + fresh, form, head)) == _real(
+                    tokens
+                ):
+                    cause = f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}\n{cause}"
+                raise AssertionError(f"row {row}, head {head}: {cause}") from None
             changed.append((row, head, tokens, lossy, found[row, head]))
     return changed
 
 
 def _chosen(found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int) -> list[Token]:
     """The tokens that a score kept, which must be in order, and real wherever the mask says so."""
-    kept, real = len(found) - len(fresh), [token for token in earlier if token.real]
+    kept, real = len(found) - len(fresh), _real(earlier)
     padding = max(kept - len(real), 0)
     tokens = _nearest(found[padding:kept], real, form, head)
     places = {token: place for place, token in enumerate(real)}
@@ -102,7 +108,7 @@ def _check_tokens(
     may_differ = earlier if layer.tolerance else []
     if codec := sealing(layer):  # a crop can leave fewer than `residual` exact tokens
         may_differ = may_differ[: max(len(earlier) - codec.residual, oracle.cropped_to)]
-        may_differ = [token for token in may_differ if token.real][codec.exact_first :]
+        may_differ = _real(may_differ)[codec.exact_first :]
     allowed = set(may_differ)
     if wrong := [token for token, differs in zip(tokens, lossy.tolist()) if differs and token not in allowed]:
         why = "they are new, first or latest tokens" if layer.tolerance else "the policy declares no tolerance"

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated
 
 import typer
@@ -54,7 +55,9 @@ def conformance(
     if as_json:
         show_json({**totals, "results": list(map(asdict, results)), "problems": problems})
     else:
-        rows = [(r.spec, r.check, r.status, r.message.split("\n")[0][:100]) for r in results]
+        rows = [
+            (r.spec, r.check, r.status, shorten(r.message.split("\n")[0], 110, placeholder=" ...")) for r in results
+        ]
         show_table(("spec", "check", "result", "reason"), rows)
         for result in results:
             if result.status == "failed":

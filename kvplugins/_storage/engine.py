@@ -50,7 +50,7 @@ class Engine(KVPart):
         self._placement = placement
         self._first_tokens = first_tokens(codec, retention)
         self._evicts = self._scorer is not None or self._window.size is not None
-        self._fuses = layer.fusable and codec is not None and type(codec).attend is not Codec.attend
+        self._attends = codec is not None and type(codec).attend is not Codec.attend
         self.reset()
 
     def reset(self) -> None:
@@ -251,7 +251,8 @@ class Engine(KVPart):
         snapshot = self._snapshot(tails, length)
         worthwhile = self._blocks or snapshot.first_columns is not None or length >= MIN_FUSED_EXACT_TOKENS
         in_graph = tails[0].requires_grad or tails[1].requires_grad
-        if self._fuses and worthwhile and 0 < count <= MAX_FUSED_QUERIES and not in_graph:
+        if self._layer.fusable and worthwhile and 0 < count < self._seen and not in_graph:
+            snapshot.fused = self._attends and count <= MAX_FUSED_QUERIES
             return snapshot.lazy(0), snapshot.lazy(1)
         return snapshot.plain(0), snapshot.plain(1)
 

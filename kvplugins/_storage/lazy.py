@@ -28,6 +28,8 @@ class Snapshot:
     length: int
     skip: int
     first_columns: Tensor | None
+    fused: bool = False
+    """Whether attention goes to the codec."""
     _decoded: dict[int, Tensor] = field(default_factory=dict)
 
     def plain(self, side: int) -> Tensor:
@@ -156,4 +158,9 @@ def _attend(
         return None
     if query.requires_grad or (attn_mask is not None and attn_mask.requires_grad):
         return None
-    return key._snapshot.attend(query, attn_mask, scale)
+    snapshot = key._snapshot
+    output = snapshot.attend(query, attn_mask, scale) if snapshot.fused else None
+    if output is None and query.is_cpu and size[1] != key._heads:
+        # torch's CPU kernel can share heads even under a mask, which spares a copy of the layer for each query head.
+        return _SDPA(query, snapshot.plain(0), snapshot.plain(1), attn_mask, scale=scale, enable_gqa=True)
+    return output

@@ -47,7 +47,10 @@ import kvplugins
 class $cls(kvplugins.Codec):
     """Symmetric 8-bit storage with one scale per token."""
 
+    residual: int = 16  # an option: how many of the latest tokens stay exact
+
     tolerance = 0.02  # a bound on the relative L2 error
+    examples = ({}, {"residual": 0})  # the options that the conformance suite tries
 
     def encode(self, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
         # x is [batch, heads, blocks, block_tokens, dim]. Every tensor returned keeps the first three axes.
@@ -90,7 +93,7 @@ import kvplugins
 model.generate(**inputs, cache_implementation="plugin:$policy")
 ```
 
-The policy is in `kvplugins_$policy.py`. Fields of its dataclass become options, as in `$policy(option=1)`.
+The policy is in `kvplugins_$policy.py`. Fields of its dataclass become options, as in `$policy(residual=64)`.
 """
 
 
