@@ -38,6 +38,17 @@ def test_the_kernel_gives_the_logits_of_the_torch_path(spec, queries, fused, ker
     assert len(kernel_calls) == fused * model.config.num_hidden_layers
 
 
+@pytest.mark.parametrize(("sets", "queries", "fused"), [(2, 8, True), (1, 1, True), (1, 8, False)])
+def test_torch_takes_the_shapes_on_which_it_is_faster(sets, queries, fused, kernel_calls, monkeypatch):
+    if len(available := cpu.instruction_sets()) < sets:
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(cpu, "instruction_sets", lambda: available[:sets])
+    cache = kvplugins.make_cache(tiny("llama"))
+    for length in (140, queries):
+        tiny("llama")(tokens(length), cache=cache)
+    assert bool(kernel_calls) == fused
+
+
 def test_layers_that_share_a_cache_use_the_kernel_too(kernel_calls):
     model = tiny("gemma4_text")
     generate(model, tokens(20), SMALL_KIVI, new=2)

@@ -19,7 +19,8 @@ FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _ABSENT = (0, 0, 0, 0)
 MAX_PACKED_ROWS = 256
-MAX_EXACT_ROWS = 32
+MAX_EXACT_ROWS = 128
+MAX_PORTABLE_EXACT_ROWS = 8
 
 
 def load(path: str) -> Any:
@@ -54,11 +55,14 @@ def is_faster(call: kvplugins.Attention) -> bool:
         library() and query.dtype in FORMATS and call.keys.tail.dtype in FORMATS and call.values.tail.dtype in FORMATS
     ):
         return False
-    # With many query rows per stored head, attention is a matrix product, and torch's is better.
+    # With many query rows per stored head, attention is a matrix product, which is left to torch.
     rows = query.shape[1] * query.shape[2] // call.keys.tail.shape[1]
     if call.keys.blocks or call.first_columns is not None:
         return rows <= MAX_PACKED_ROWS
-    return rows <= MAX_EXACT_ROWS and len(instruction_sets()) > 1
+    if len(instruction_sets()) > 1:
+        return rows <= MAX_EXACT_ROWS
+    # The portable build wins only by sharing a head among rows, or by widening 16-bit storage as it reads.
+    return rows <= MAX_PORTABLE_EXACT_ROWS and (rows > 1 or query.dtype != torch.float32)
 
 
 def _span(x: Tensor, alive: list[Tensor]) -> tuple[int, ...]:
