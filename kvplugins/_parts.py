@@ -16,6 +16,10 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
 class Part(ABC):
     """What every part can do."""
 
+    def __bool__(self) -> bool:
+        """An empty part is still a part, even if its class has a `__len__`."""
+        return True
+
     @property
     @abstractmethod
     def seen(self) -> int:

@@ -8,7 +8,7 @@ import transformers
 
 import kvplugins
 from kvplugins.hf import patches
-from models import SMALL_KIVI, build, close, generate, tiny, tokens
+from models import SMALL_KIVI, assert_same_state, build, close, generate, left_padded, tiny, tokens
 
 
 def test_cache_config_holds_options_and_overrides():
@@ -74,6 +74,16 @@ def test_mistakes_raise_before_any_forward_pass(spec, options):
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     with pytest.raises(kvplugins.KVPluginsError):
         generate(model, tokens(5), spec, **options)
+
+
+def test_a_failed_call_leaves_no_padding_behind():
+    model, (ids, mask) = build("llama"), left_padded([12, 5])
+    used, new = (kvplugins.make_cache(model, "sliding(window=4, sinks=2)") for _ in range(2))
+    with model.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        generate(model, ids, mask=mask, cache=used)
+    for cache in (used, new):
+        model(ids, cache=cache)
+    assert_same_state(used, new.state())
 
 
 def test_a_model_that_prepares_its_own_cache_does_not_ignore_a_spec():

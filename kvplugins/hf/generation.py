@@ -47,8 +47,10 @@ def running(call: Call) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-        if call.cache is not None and call.ends_recording and not call.cache.torn:
-            call.cache.stop_recording()
+        if call.cache is not None:
+            call.cache.set_attention_mask(None)  # if the call failed, later tokens must not inherit its padding
+            if call.ends_recording and not call.cache.torn:
+                call.cache.stop_recording()
 
 
 def _is_spec(implementation: object) -> bool:

@@ -224,6 +224,9 @@ class Static(kvplugins.PartPolicy):
             return None
         return [Static(self.max_length or layer.max_tokens), _StaticLinear()]
 
+    def remark(self, layer: kvplugins.Layer) -> str | None:
+        return "no fused kernel: attention is left to torch.compile" if "kv" in (layer.parts or ()) else None
+
     def keeps(self, layer: kvplugins.Layer) -> kvplugins.Window:
         return kvplugins.Window(layer.window)
 
