@@ -21,7 +21,8 @@ def harmless(text: str) -> str:
 
 
 def show(text: str, end: str = "\n") -> None:
-    print(harmless(text), end=end, flush=True)
+    encoding = sys.stdout.encoding or "utf-8"  # a model may write characters that the terminal lacks
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def tell(text: str) -> None:
@@ -45,10 +46,10 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
         table.add_column(header, justify="right" if index in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(harmless(cell)) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 200)
+    console = Console(width=None if sys.stdout.isatty() else 200, color_system=None)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+    show("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 @contextmanager
