@@ -33,14 +33,11 @@ def kl(options):
     }
     for name, make in makers.items():
         try:
-            result = trial.run(name, make)
+            trial.add(name, make)
         except ImportError:
             print(f"{name:32} is not installed")
-        else:
-            print(
-                f"{name:32} KL {result.kl:.4f}  perplexity {result.perplexity:7.2f}  top-1 {result.top1_agreement:.1%}",
-                flush=True,
-            )
+    for r in trial.results():
+        print(f"{r.name:32} KL {r.kl:.4f}  perplexity {r.perplexity:7.2f}  top-1 {r.top1_agreement:.1%}")
 
 
 def beyond(options):

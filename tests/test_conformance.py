@@ -13,6 +13,7 @@ from kvplugins_conformance._cases import CHECKS, Case
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
+    "kivi(bits=2, residual=8)+full",
     f"{SMALL}+sliding(window=12, sinks=2)",
     f"{SMALL}+offloaded",
     "sliding(window=6, sinks=2)+offloaded",

@@ -8,6 +8,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Annotated
 
+import torch
 import typer
 
 from .._errors import KVPluginsError
@@ -38,6 +39,7 @@ def conformance(
     from kvplugins_conformance import cases
 
     checked_device(device)
+    torch.set_num_threads(1)  # the tensors are tiny
     selected = cases(*specs, device=device) if specs else []
     selected += cases(device=device) if every else []
     if not (chosen := [case for case in selected if keyword in case.check]):

@@ -94,7 +94,7 @@ def compare(
 
     loaded = load_model(model, config, dtype, device)
     peers = stock_caches(loaded.config)
-    results, skipped = [], {}
+    skipped = {}
     with progress() as stage:
         stage("Running the exact cache")
         trial = measure.Trial(loaded, chosen, tokens, peers[measure.EXACT])
@@ -103,11 +103,13 @@ def compare(
         for number, (name, make) in enumerate(makers.items(), 1):
             stage(f"Measuring {name} ({number} of {len(makers)})")
             try:
-                results.append(trial.run(name, make))
+                trial.add(name, make)
             except Exception as error:
                 if name in specs:
                     raise
                 skipped[name] = " ".join(str(error).split())[:160]
+        stage("Timing decode steps")
+        results = trial.results()
 
     precision = str(loaded.dtype).removeprefix("torch.")
     method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {precision}, {device}"

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..hf.forward import feed
 from ..hf.stock import CacheMaker, cache_bytes
 
 SCORED_AT_ONCE = 16
-TIMED_STEPS = 16
+TIMED_STEPS = 24
 EXACT = "stock dynamic"
 
 
@@ -75,6 +76,8 @@ class Trial:
         # A recurrent scan that restarts can only be continued token by token.
         restarts = any(layer.scan != "resumes" for layer in describe(model).layers)
         self._chunk = 1 if restarts else SCORED_AT_ONCE
+        self._caches: dict[str, Any] = {}
+        self._untimed: dict[str, Callable[..., Result]] = {}
         self._expected = []
         for passage in self._passages.split(1):
             cache = exact(self._room)
@@ -92,8 +95,9 @@ class Trial:
             count = min(self._chunk, last - start)
             yield feed(self._model, cache, passage[:, : start + count], None, count, count)[0].float().log_softmax(-1)
 
-    def run(self, name: str, make: CacheMaker) -> Result:
-        kl, losses, agreements, prefills, steps = [], [], [], [], []
+    def add(self, name: str, make: CacheMaker) -> None:
+        """Score a cache, and keep it for `results` to time."""
+        kl, losses, agreements, prefills = [], [], [], []
         for passage, expected_chunks in zip(self._passages.split(1), self._expected):
             cache = make(self._room)
             prefills.append(self._prefill(cache, passage))
@@ -104,18 +108,23 @@ class Trial:
                 )
                 losses.append(-found.gather(1, target.unsqueeze(1)))
                 agreements.append(found.argmax(1) == expected.argmax(1))
-            sizes = cache_bytes(cache), getattr(cache, "disk_nbytes", 0)
-            steps += step_seconds(self._model, {name: cache}, 1, TIMED_STEPS)[name]
-        return Result(
+        result = partial(
+            Result,
             name=name,
-            nbytes=sizes[0],
-            disk_nbytes=sizes[1],
+            nbytes=cache_bytes(cache),
+            disk_nbytes=getattr(cache, "disk_nbytes", 0),
             prefill_seconds=min(prefills),
-            decode_tokens_per_second=1 / median(steps),
             kl=max(float(torch.cat(kl).mean()), 0.0),
             perplexity=float(torch.cat(losses).mean().exp()),
             top1_agreement=float(torch.cat(agreements).float().mean()),
         )
+        step_seconds(self._model, {name: cache}, 1, 1)  # a warm-up, in which a cache that cannot decode fails alone
+        self._caches[name], self._untimed[name] = cache, result
+
+    def results(self) -> list[Result]:
+        """Time the decoding of all the caches, in turns."""
+        times = step_seconds(self._model, self._caches, 1, TIMED_STEPS - 1)
+        return [result(decode_tokens_per_second=1 / median(times[name])) for name, result in self._untimed.items()]
 
 
 def passages_of(ids: Tensor, length: int, most: int) -> Tensor:

@@ -25,7 +25,7 @@ class Kivi(kvplugins.Codec):
     residual: int = 128
     exact_first: int = 4
 
-    examples = ({}, {"bits": 2, "group_size": 4, "residual": 2}, {"key_bits": 8, "group_size": 3, "residual": 0})
+    examples = ({}, {"key_bits": 8, "value_bits": 2, "group_size": 3, "residual": 0})
 
     def __post_init__(self) -> None:
         if not 1 <= self.group_size <= MAX_GROUP_SIZE:
