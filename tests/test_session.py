@@ -229,7 +229,7 @@ def test_checkpoints_copy_only_what_cannot_be_cropped():
     assert sizes[0] == sizes[1] > 0
 
 
-@pytest.mark.parametrize("name", ["recurrent_gemma", "xlnet", "t5", "reformer"])
+@pytest.mark.parametrize("name", ["recurrent_gemma", "xlnet", "t5", "reformer", "blt", "cpmant", "moshi", "prophetnet"])
 def test_models_whose_state_cannot_be_carried_are_refused(name):
     with pytest.raises(kvplugins.KVPluginsError, match="A session cannot serve"):
         kvplugins.Session(tiny(name))

@@ -85,6 +85,7 @@ class CrossAttention(_Family):
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
 _CANNOT_EVICT = {"bloom", "mpt"}
+_CANNOT_CONTINUE = {"blt", "cpmant", "moshi", "prophetnet"}
 _CANNOT_PREALLOCATE = {"blt", "cpmant", "fsmt", "gpt_neo", "led", "moshi", "paligemma", "prophetnet", "t5gemma2"}
 
 
@@ -98,6 +99,8 @@ class Positions(_Family):
             architecture = change_layers(architecture, lambda layer: {"can_evict": False})
         if {config.model_type, decoder.model_type} & _CANNOT_PREALLOCATE:
             architecture = change_layers(architecture, lambda layer: {"can_preallocate": False})
+        if decoder.model_type in _CANNOT_CONTINUE:
+            architecture = replace(architecture, session_obstacle="its results depend on how its input is split")
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
         rope = getattr(decoder, "rope_parameters", None)

@@ -107,7 +107,7 @@ def compare(
             except Exception as error:
                 if name in specs:
                     raise
-                skipped[name] = " ".join(str(error).split())[:160]
+                skipped[name] = " ".join(str(error).split())[:300]
         stage("Timing decode steps")
         results = trial.results()
 
