@@ -11,6 +11,7 @@ import transformers
 import kvplugins
 from kvplugins._tools import measure
 from kvplugins.hf.stock import stock_caches
+from kvplugins_policies.kernels import cpu
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DYNAMIC, STATIC, QUANTO, HQQ = "stock dynamic", "stock static", "stock quanto 4-bit", "stock HQQ 4-bit"
@@ -23,10 +24,14 @@ def run(description, sections, configure=lambda parser: None):
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of: {', '.join(names)}")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--avx2", action="store_true", help="keep the C kernel from using AVX-512")
     configure(parser)
     options = parser.parse_args()
     if unknown := set(options.sections) - set(names):
         parser.error(f"no section {min(unknown)}")
+    if options.avx2:
+        allowed = cpu.instruction_sets()[:2]
+        cpu.instruction_sets = lambda: allowed
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -35,6 +36,27 @@ def test_any_number_of_threads_gives_the_same(threads):
             assert_matches_reference(cpu.attend(call, packing), call, packing)
     finally:
         torch.set_num_threads(before)
+
+
+def test_it_shares_the_threads_of_torch_and_runs_without_them(monkeypatch):
+    assert bool(cpu.torch_parallel()) == torch.backends.openmp.is_available()
+    monkeypatch.setattr(cpu, "torch_parallel", lambda: 0)
+    assert "on one thread" in kvplugins.installed_policies()["kivi"].status()
+    for seed in range(25):
+        call, packing = random_call(seed)
+        assert_matches_reference(cpu.attend(call, packing), call, packing)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_a_build_by_clang_matches_the_reference(tmp_path, monkeypatch):
+    source, library = Path(cpu.__file__).with_name("native.c"), tmp_path / "clang.so"
+    subprocess.run(["clang", "-O3", "-shared", "-fPIC", "-Wno-psabi", source, "-o", library], check=True)
+    native = cpu.load(str(library))
+    monkeypatch.setattr(cpu, "library", lambda: native)
+    for seed in range(60):
+        call, packing = random_call(seed)
+        assert_matches_reference(cpu.attend(call, packing, seed % 3), call, packing)
 
 
 def quantizers():
@@ -132,13 +154,13 @@ cpu.attend(call, packing)
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
 def test_no_stray_access_under_address_sanitizer(tmp_path):
     source, library = Path(cpu.__file__).with_name("native.c"), tmp_path / "sanitized.so"
-    flags = ["-O1", "-fopenmp", "-shared", "-fPIC", "-fsanitize=address", "-Wno-psabi", "-DUNROLLED="]
+    flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address", "-Wno-psabi", "-DUNROLLED="]
     subprocess.run(["gcc", *flags, source, "-o", library], check=True)
     found = [
         subprocess.check_output(["gcc", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so.6")
     ]
-    env = {"LD_PRELOAD": " ".join(found), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(Path(__file__).parent)}
+    env = {"LD_PRELOAD": " ".join(found), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": os.pathsep.join(sys.path)}
     run = subprocess.run(
         [sys.executable, "-c", SANITIZED, library], env=os.environ | env, capture_output=True, text=True
     )

@@ -60,7 +60,8 @@ def status() -> str:
     if not _enabled():
         return f"kernel: torch path ({SWITCH} is off)"
     if not cpu.library():
-        text = "kernel: torch path (the C kernel was not built; reinstall with a C compiler that has OpenMP)"
+        text = "kernel: torch path (the C kernel was not built; install GCC or Clang, then reinstall kvplugins)"
     else:
         text = f"kernel: C, {cpu.instruction_sets()[-1]}"
+        text += "" if cpu.torch_parallel() else ", on one thread (this build of torch has no OpenMP)"
     return text + ("; Triton on CUDA" if torch.cuda.is_available() and find_spec("triton") else "")

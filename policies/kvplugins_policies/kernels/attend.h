@@ -13,6 +13,7 @@
 #define is_hidden NAME(is_hidden)
 #define soften NAME(soften)
 #define run_tile NAME(run_tile)
+#define run_task NAME(run_task)
 
 #ifndef TILE
 #define TILE 128 /* tokens between two softmax updates */
@@ -28,6 +29,13 @@ INLINE float *zeroed(i64 floats) {
 struct matrix { float *data; i64 stride; };
 /* The tokens to multiply with: `count` packed blocks if there are scales, else `count` exact tokens. */
 struct source { const char *data, *scales; i64 step, scales_step, count; };
+/* What the tasks of a call share. Tiles run through the first tokens, the blocks and the tail. */
+struct job {
+    const struct call *call;
+    float scale;
+    i64 blocks_per_tile, first_end, packed_end, tiles, splits, result_size;
+    float *results;
+};
 #endif
 
 struct task {
@@ -256,43 +264,50 @@ static void run_tile(struct task *task, int region, i64 start, i64 count) {
     multiply(task, &c->values, task->output, task->scores, from[1]);
 }
 
-static int NAME(attend)(const struct call *c, float scale) {
-    const i64 rows = c->repeats * c->queries, heads = c->batch * c->heads, key_dim = c->keys.dim, dim = c->values.dim;
-    const i64 per_tile = most(TILE / c->group, 1), first_tiles = pieces(c->first, TILE);
-    const i64 packed_end = first_tiles + pieces(c->blocks, per_tile), tiles = packed_end + pieces(c->tail, TILE);
-    i64 splits = 1; /* of each head's tiles, so that the threads get equal shares */
-    while (heads * splits % c->threads && heads * splits < 8 * c->threads && 2 * splits < tiles) splits++;
+/* A task's result is its output rows, their maxima and their sums. */
+static int run_task(const void *shared, i64 index) {
+    const struct job *job = shared;
+    const struct call *c = job->call;
+    const i64 rows = c->repeats * c->queries, key_dim = c->keys.dim, splits = job->splits;
+    const i64 query_stride = padded(key_dim), score_stride = padded(most(TILE, c->group)), stride = padded(c->values.dim);
+    const i64 folded_stride = padded(most(key_dim, c->group));
+    float *query = zeroed(rows * (query_stride + score_stride) + ROWS * folded_stride);
+    if (!query) return 1;
+    float *scores = query + rows * query_stride, *result = job->results + index * job->result_size;
+    struct task task = {
+        c, index / splits / c->heads, index / splits % c->heads, rows,
+        {query, query_stride}, {scores, score_stride}, {scores + rows * score_stride, folded_stride}, {result, stride},
+        result + rows * stride, result + rows * stride + rows,
+    };
+    for (i64 row = 0; row < rows; row++) {
+        const char *from = at(&c->query, task.batch, task.head * c->repeats + row / c->queries, row % c->queries);
+        for (i64 k = 0; k < key_dim; k += WIDTH)
+            store(query + row * query_stride + k, load(from, k, key_dim - k, c->query_format) * job->scale);
+        task.maximum[row] = -FLT_MAX;
+    }
+    for (i64 tile = index % splits * job->tiles / splits; tile < (index % splits + 1) * job->tiles / splits; tile++) {
+        const int region = tile < job->first_end ? FIRST : tile < job->packed_end ? BLOCKS : TAIL;
+        const i64 size = region == BLOCKS ? job->blocks_per_tile : TILE;
+        const i64 start = size * (tile - (region == FIRST ? 0 : region == BLOCKS ? job->first_end : job->packed_end));
+        const i64 entries = region == FIRST ? c->first : region == BLOCKS ? c->blocks : c->tail;
+        run_tile(&task, region, start, least(size, entries - start));
+    }
+    free(query);
+    return 0;
+}
 
-    const i64 query_stride = padded(key_dim), score_stride = padded(most(TILE, c->group)), stride = padded(dim);
-    const i64 folded_stride = padded(most(key_dim, c->group)), result_size = rows * stride + 2 * padded(rows);
+static int NAME(attend)(const struct call *c, float scale) {
+    const i64 rows = c->repeats * c->queries, heads = c->batch * c->heads, dim = c->values.dim, threads = c->pool.threads;
+    const i64 per_tile = most(TILE / c->group, 1), first_end = pieces(c->first, TILE);
+    const i64 packed_end = first_end + pieces(c->blocks, per_tile), tiles = packed_end + pieces(c->tail, TILE);
+    i64 splits = 1; /* of each head's tiles, so that the threads get equal shares */
+    while (heads * splits % threads && heads * splits < 8 * threads && 2 * splits < tiles) splits++;
+
+    const i64 stride = padded(dim), result_size = rows * stride + 2 * padded(rows);
     float *results = zeroed(heads * splits * result_size);
     if (!results) return 1;
-    int failed = 0;
-#pragma omp parallel for schedule(dynamic) num_threads(c->threads) if (heads * tiles * rows > 16) reduction(| : failed)
-    for (i64 index = 0; index < heads * splits; index++) {
-        float *query = zeroed(rows * (query_stride + score_stride) + ROWS * folded_stride);
-        if (!query) { failed = 1; continue; }
-        float *scores = query + rows * query_stride, *result = results + index * result_size;
-        struct task task = {
-            c, index / splits / c->heads, index / splits % c->heads, rows,
-            {query, query_stride}, {scores, score_stride}, {scores + rows * score_stride, folded_stride}, {result, stride},
-            result + rows * stride, result + rows * stride + rows,
-        };
-        for (i64 row = 0; row < rows; row++) {
-            const char *from = at(&c->query, task.batch, task.head * c->repeats + row / c->queries, row % c->queries);
-            for (i64 k = 0; k < key_dim; k += WIDTH)
-                store(query + row * query_stride + k, load(from, k, key_dim - k, c->query_format) * scale);
-            task.maximum[row] = -FLT_MAX;
-        }
-        for (i64 tile = index % splits * tiles / splits; tile < (index % splits + 1) * tiles / splits; tile++) {
-            const int region = tile < first_tiles ? FIRST : tile < packed_end ? BLOCKS : TAIL;
-            const i64 size = region == BLOCKS ? per_tile : TILE;
-            const i64 start = size * (tile - (region == FIRST ? 0 : region == BLOCKS ? first_tiles : packed_end));
-            const i64 entries = region == FIRST ? c->first : region == BLOCKS ? c->blocks : c->tail;
-            run_tile(&task, region, start, least(size, entries - start));
-        }
-        free(query);
-    }
+    const struct job job = {c, scale, per_tile, first_end, packed_end, tiles, splits, result_size, results};
+    const int failed = for_each(c->pool, heads * tiles * rows > 16, (struct loop){run_task, &job, heads * splits});
 
     for (i64 head = 0; head < heads; head++) for (i64 row = 0; row < rows; row++) {
         const float *first = results + head * splits * result_size, *maxima = first + rows * stride + row;

@@ -48,6 +48,18 @@ def instruction_sets() -> tuple[str, ...]:
     return _INSTRUCTION_SETS[: library().kv_best_level() + 1]
 
 
+@cache
+def torch_parallel() -> int:
+    """The address of the function that runs work on torch's OpenMP threads, or 0 if this build of torch has none."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # looks in its dependencies too
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _pool() -> tuple[int, int]:
+    parallel = torch_parallel()
+    return torch.get_num_threads() if parallel else 1, parallel
+
+
 def is_faster(call: kvplugins.Attention) -> bool:
     """Whether the C kernel can take this call, and should."""
     query = call.query
@@ -94,8 +106,8 @@ def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None
         alive.append(columns := columns.expand(rows, heads, -1))
 
     # The order is that of `struct call` in native.c.
-    fields = [rows, heads, query_heads // heads, queries, blocks, group_size, call.skip, tail]
-    fields += (0 if columns is None else columns.shape[2], torch.get_num_threads(), FORMATS[query.dtype])
+    fields = [*_pool(), rows, heads, query_heads // heads, queries, blocks, group_size, call.skip, tail]
+    fields += (0 if columns is None else columns.shape[2], FORMATS[query.dtype])
     fields += (mask is not None and mask.dtype == torch.bool, output.data_ptr(), *_span(query, alive))
     fields += _ABSENT if mask is None else _span(mask, alive)
     fields += _ABSENT if columns is None else _span(columns, alive)
@@ -118,8 +130,8 @@ def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) ->
     x = x.mT.float().contiguous()  # the kernel works on a vector of depths at a time
     codes = x.new_zeros((*outer, *code_shape), dtype=torch.uint8)
     scales = x.new_empty((*outer, *scale_shape), dtype=torch.bfloat16)
-    sizes = [x.numel() // max(depth * lanes, 1), depth, lanes, bits, group_size, REFIT_ROUNDS, torch.get_num_threads()]
-    arguments = array("q", [*sizes, x.data_ptr(), codes.data_ptr(), scales.data_ptr()])
+    sizes = [x.numel() // max(depth * lanes, 1), depth, lanes, bits, group_size, REFIT_ROUNDS]
+    arguments = array("q", [*_pool(), *sizes, x.data_ptr(), codes.data_ptr(), scales.data_ptr()])
     library().kv_quantize(arguments.buffer_info()[0], _level(level))
     return {"codes": codes, "scales": scales}
 

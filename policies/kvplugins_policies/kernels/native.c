@@ -15,12 +15,16 @@ enum { FLOAT32, BFLOAT16, FLOAT16 };
 /* A tensor's address, and its strides in bytes along batch, head and a third axis. Later axes are dense. */
 struct span { i64 address, batch, head, step; };
 struct side { i64 dim, bits, format; struct span tail, first, codes, scales; };
+/* `parallel` is the address of GOMP_parallel in the OpenMP runtime that torch loaded. Calling that shares torch's threads,
+ * and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
+struct pool { i64 threads, parallel; };
 struct call {
-    i64 batch, heads, repeats, queries, blocks, group, skip, tail, first, threads, query_format, boolean_mask, output;
+    struct pool pool;
+    i64 batch, heads, repeats, queries, blocks, group, skip, tail, first, query_format, boolean_mask, output;
     struct span query, mask, columns;
     struct side keys, values;
 };
-struct quantization { i64 blocks, depth, lanes, bits, group, rounds, threads, input, codes, scales; };
+struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, rounds, input, codes, scales; };
 
 #define INLINE static inline __attribute__((always_inline))
 #ifndef UNROLLED /* sanitizer builds turn it off, to compile quickly */
@@ -40,6 +44,22 @@ INLINE const char *at(const struct span *s, i64 batch, i64 head, i64 index) {
 /* Only ragged sizes need this. It stays out of line, so that it does not weigh on the loops. */
 static __attribute__((noinline, cold)) const void *copy_partly(void *to, size_t size, const void *from, size_t used) {
     return memcpy(memset(to, 0, size), from, used);
+}
+
+struct loop { int (*work)(const void *job, i64 index); const void *job; i64 count, next; int failed; };
+
+static void take_turns(void *shared) {
+    struct loop *loop = shared;
+    for (i64 index; (index = __atomic_fetch_add(&loop->next, 1, __ATOMIC_RELAXED)) < loop->count;)
+        if (loop->work(loop->job, index)) __atomic_store_n(&loop->failed, 1, __ATOMIC_RELAXED);
+}
+
+/* Does the work for each index below `count`, on several threads if it is `large`. Returns whether any of it failed. */
+static int for_each(struct pool pool, int large, struct loop loop) {
+    typedef void parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
+    if (large && pool.threads > 1) ((parallel *)(intptr_t)pool.parallel)(take_turns, &loop, pool.threads, 0);
+    else take_turns(&loop);
+    return loop.failed;
 }
 
 #define WIDTH 4
