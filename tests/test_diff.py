@@ -2,6 +2,7 @@
 
 from dataclasses import astuple
 
+import kvplugins_keynorm
 import pytest
 import torch
 from kvplugins_pages import PagedKV
@@ -10,8 +11,9 @@ from transformers.models.llama import modeling_llama
 import kvplugins
 from broken import policy_for
 from kvplugins_policies.indexed import IndexStreams
+from kvplugins_policies.kernels import cpu
 from kvplugins_policies.linear import LinearState
-from models import KINDS, SMALL_KIVI, left_padded, tiny, tokens
+from models import KINDS, SMALL_KIVI, build, left_padded, tiny, tokens
 
 
 def place(report):
@@ -28,7 +30,8 @@ def test_no_false_alarm(kind, mode):
     assert {"keys", "values"} <= report.errors[0].keys()
 
 
-def test_a_slightly_wrong_key_rotation_for_one_row_of_a_padded_batch(monkeypatch):
+@pytest.mark.parametrize("policy", ["auto", "kivi(bits=2)", "sliding(window=4, sinks=2)"])
+def test_a_slightly_wrong_key_rotation_for_one_row_of_a_padded_batch(monkeypatch, policy):
     rotate, lengths = modeling_llama.apply_rotary_pos_emb, [3 + row % 9 for row in range(32)]
 
     def slightly_wrong(queries, keys, cos, sin):
@@ -39,8 +42,9 @@ def test_a_slightly_wrong_key_rotation_for_one_row_of_a_padded_batch(monkeypatch
 
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", slightly_wrong)
     ids, mask = left_padded(lengths)
-    report = kvplugins.diff(tiny("llama"), ids, mode="batch", attention_mask=mask)
+    report = kvplugins.diff(tiny("llama"), ids, policy, mode="batch", attention_mask=mask)
     assert place(report) == (1, 0, "keys", 20, lengths[20])
+    assert policy == "auto" or "not expected" in report.expected
     assert report.errors[0]["keys"] == pytest.approx(0.002, rel=0.3) and report.errors[0]["values"] < 1e-5
     assert "decode step 1, layer 0, keys, row 20, position 5" in str(report)
 
@@ -88,6 +92,42 @@ def test_a_lossy_policy_is_said_to_be_expected_to_differ():
     beyond = kvplugins.diff(tiny("llama"), tokens(20), SMALL_KIVI, tolerance=1e-5)
     assert within.divergence is None and place(beyond) == (1, 0, "keys", 0, 4)
     assert "expected to differ" in str(within) and "expected to differ" in str(beyond)
+
+
+def test_a_loss_excuses_only_what_it_can_reach(monkeypatch):
+    rotate = modeling_llama.apply_rotary_pos_emb
+
+    def wrong_in_a_batch(queries, keys, cos, sin):
+        queries, keys = rotate(queries, keys, cos, sin)
+        return queries, keys * (1.002 if keys.shape[0] == 2 and keys.shape[2] == 1 else 1)
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", wrong_in_a_batch)
+    ids, mask = left_padded([20, 15])  # their older tokens are quantized
+    report = kvplugins.diff(tiny("llama"), ids, SMALL_KIVI, mode="batch", attention_mask=mask)
+    assert place(report) == (1, 0, "keys", 0, 20) and "not expected" in report.expected
+
+
+@pytest.mark.parametrize("policy", ["sliding(window=6, sinks=2)", "keynorm(budget=7)"])
+def test_kept_tokens_are_compared_at_their_own_positions(install, policy):
+    install(kvplugins_keynorm)
+    ids, mask = left_padded([20, 14, 5])
+    report = kvplugins.diff(tiny("llama"), ids, policy, attention_mask=mask)
+    assert place(report) == (1, 1, "keys", 0, 20)  # the first that is computed from an attention that missed tokens
+    assert report.errors[0] == {"keys": 0, "values": 0} and "once a token is evicted" in report.expected
+    for mode in ("batch", "policy"):
+        assert not kvplugins.diff(tiny("llama"), ids, policy, against=policy, mode=mode, attention_mask=mask).divergence
+
+
+def test_the_reference_does_not_share_a_fault_of_the_kernel(monkeypatch):
+    attend = cpu.attend
+    monkeypatch.setattr(cpu, "attend", lambda *arguments: attend(*arguments) * 1.1)
+    assert place(kvplugins.diff(tiny("llama"), tokens(130), steps=1)) == (1, 1, "keys", 0, 130)
+
+
+def test_causes_that_lie_in_the_model_are_named():
+    ids, mask = left_padded([9, 4])
+    assert "single token" in kvplugins.diff(tiny("mamba2"), ids, mode="steps", attention_mask=mask).expected
+    assert "model.eval()" in kvplugins.diff(build("gpt2", resid_pdrop=0.5).train(), ids[:1]).expected
 
 
 @pytest.mark.parametrize("options", [{"mode": "rows"}, {"steps": -1}, {"attention_mask": torch.tensor([[1, 1, 0]])}])

@@ -1,20 +1,41 @@
 """Runs one side of a diff, and notes what its cache hands to the model."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._plan import Plan
+from .._policy import Retention, Window
+from .._storage.track import take
 from ..hf.build import build_cache
 from ..hf.cache import PluginCache
 from ..hf.forward import feed
+from ..hf.layer import PluginLayer
+
+
+class Span(NamedTuple):
+    """What one row has in one place, at consecutive positions among its real tokens."""
+
+    start: int
+    contents: Tensor
+    """`[heads, positions, features]`."""
+    held: Tensor
+    """`[heads, positions]`: False for a token that was evicted."""
+    lossy: Tensor
+    """`[positions]`: whether a loss that the policy declares has changed this, or something it was computed from."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.lossy)
+
+    def between(self, start: int, end: int) -> "Span":
+        kept = slice(start - self.start, end - self.start)
+        return Span(start, self.contents[:, kept], self.held[:, kept], self.lossy[kept])
+
 
 Place = tuple[int | None, str]
 """A layer and a part."""
-Span = tuple[int, Tensor]
-"""A position among a row's real tokens, and `[positions, features]` from there on."""
 Observation = dict[Place, list[Span]]
 """For each place, in the order of the model, a span for each row."""
 
@@ -22,13 +43,18 @@ Observation = dict[Place, list[Span]]
 class Side:
     """A batch on one cache, or with `alone`, each row without its padding on a cache of its own."""
 
-    def __init__(self, model: Any, plan: Plan, mask: Tensor, alone: bool = False, one_by_one: bool = False) -> None:
-        paddings = (mask == 0).sum(1).tolist()
+    def __init__(
+        self, model: Any, plan: Plan, mask: Tensor, alone: bool = False, one_by_one: bool = False, fused: bool = True
+    ) -> None:
+        paddings = (mask == 0).sum(1).cpu()
         self._one_by_one = one_by_one
         if alone:
-            self._runs = [(_Run(model, plan, [0]), slice(row, row + 1), skip) for row, skip in enumerate(paddings)]
+            self._runs = [
+                (_Run(model, plan, paddings.new_zeros(1), fused), slice(row, row + 1), skip)
+                for row, skip in enumerate(paddings.tolist())
+            ]
         else:
-            self._runs = [(_Run(model, plan, paddings), slice(None), 0)]
+            self._runs = [(_Run(model, plan, paddings, fused), slice(None), 0)]
 
     def advance(self, ids: Tensor) -> Observation:
         """Feed the tokens of `ids` that are new."""
@@ -40,47 +66,83 @@ class Side:
 
 
 class _Run:
-    def __init__(self, model: Any, plan: Plan, paddings: list[int]) -> None:
-        self._model, self._paddings, self._length = model, paddings, 0
+    def __init__(self, model: Any, plan: Plan, paddings: Tensor, fused: bool) -> None:
+        self._model, self._paddings, self._fused, self._length = model, paddings, fused, 0
         self._cache: Any = build_cache(plan)
         self._cache.update, self._cache.update_compressed_states = self._update, self._update_stream
         self._seen: Observation = {}
+        # The keys and values as the model gave them, and `[batch, columns]`: which were computed after a loss.
+        self._given: dict[Place, tuple[Tensor, Tensor]] = {}
+        self._first_lossy_layer = torch.full(paddings.shape, torch.inf, device="cpu")
 
     def advance(self, ids: Tensor, one_by_one: bool) -> Observation:
         self._seen, length = {}, ids.shape[1]
-        mask = (torch.arange(length) >= torch.tensor(self._paddings).unsqueeze(1)).long().to(ids.device)
+        mask = (torch.arange(length, device="cpu") >= self._paddings.unsqueeze(1)).long().to(ids.device)
         for end in range(self._length + 1, length + 1) if one_by_one else [length]:
+            for index, layer in enumerate(self._cache.layers):
+                if self._length and any(policy.tolerance and policy.part != "kv" for policy in layer.plan.parts):
+                    self._first_lossy_layer.clamp_(max=index)  # streams and state cannot be compared with their inputs
             logits = feed(self._model, self._cache, ids[:, :end], mask[:, :end], end - self._length)
             self._length = end
-        latest = partial(self._note, offset=length - 1)
+        latest = (length - 1 - self._paddings).tolist()
         for index, layer in enumerate(self._cache.layers):
             for name, x in layer.parts["state"].state().items() if "state" in layer.parts else ():
                 if x.ndim > 1 and x.is_floating_point():
-                    latest((index, f"state {name}"), x.unsqueeze(1))
-        latest((None, "logits"), logits)
+                    self._note((index, f"state {name}"), latest, list(x.unsqueeze(1)))
+        self._note((None, "logits"), latest, list(logits))
         return self._seen
 
-    def _note(self, place: Place, x: Tensor, offset: int) -> None:
-        """Note `[batch, tokens, ...]` that starts at the column `offset`, after what earlier forwards gave."""
-        spans = []
-        for row, padding in enumerate(self._paddings):
-            start = max(offset - padding, 0)
-            tokens = x[row, max(padding - offset, 0) :].flatten(1).to("cpu", torch.float32, copy=True)
-            if place in self._seen:
-                earlier_start, earlier = self._seen[place][row]
-                start, tokens = earlier_start, torch.cat([earlier[: start - earlier_start], tokens])
-            spans.append((start, tokens))
-        self._seen[place] = spans
+    def _note(self, place: Place, starts: list[int], rows: list[Tensor]) -> None:
+        """Note each row's `[positions, ...]`."""
+        layer = len(self._cache.layers) if place[0] is None else place[0]
+        self._seen[place] = []
+        for start, x, lossy in zip(starts, rows, self._first_lossy_layer <= layer):
+            contents = x.flatten(1).to("cpu", torch.float32, copy=True).unsqueeze(0)
+            self._seen[place].append(Span(start, contents, lossy.new_ones(1, len(x)), lossy.expand(len(x))))
 
     def _update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if key_states is None:
             return key_states, value_states
         layer = self._cache.layers[layer_idx]
-        offset = layer.get_mask_sizes(key_states.shape[2])[1]
+        seen, columns = layer.get_seq_length(), self._columns(layer, key_states)
+        new = [x.to("cpu", torch.float32, copy=True) for x in (key_states, value_states)]
         result = PluginCache.update(self._cache, key_states, value_states, layer_idx)
-        for role, x in zip(("keys", "values"), result):
-            self._note((layer_idx, role), x[:, :, : layer.get_seq_length() - offset].transpose(1, 2), offset)
-        return result
+        for role, x, returned in zip(("keys", "values"), new, result):
+            after_loss = (self._first_lossy_layer < layer_idx).unsqueeze(1).expand(-1, x.shape[2])
+            if seen:
+                earlier, earlier_after_loss = self._given[layer_idx, role]
+                x, after_loss = torch.cat([earlier, x], 2), torch.cat([earlier_after_loss, after_loss], 1)
+            self._given[layer_idx, role] = x, after_loss
+            self._note_tokens(layer_idx, role, returned[:, :, : columns.shape[2]].float().cpu(), columns, seen)
+        return result if self._fused else (result[0].clone(), result[1].clone())
+
+    def _columns(self, layer: PluginLayer, new: Tensor) -> Tensor:
+        """`[batch, heads, tokens]`: the column in the whole sequence of each token that the update will return."""
+        seen, (rows, heads, count, _), kept = layer.get_seq_length(), new.shape, layer.plan.retention
+        offset = layer.get_mask_sizes(count)[1]
+        columns = torch.arange(offset, seen + count, device="cpu").repeat(rows, heads, 1)
+        if isinstance(kept, Retention) and seen:
+            columns[..., : seen - offset] = layer.parts["kv"].state()["positions"]
+        elif isinstance(kept, Window):
+            columns[..., : kept.sinks] -= (offset - self._paddings).clamp_min(0).view(-1, 1, 1)
+        return columns
+
+    def _note_tokens(self, index: int, role: str, returned: Tensor, columns: Tensor, seen: int) -> None:
+        """Note each token at its own position, and whether the layer has lost anything."""
+        plan, (given, after_loss) = self._cache.layers[index].plan, self._given[index, role]
+        contents = torch.zeros_like(given).scatter(2, columns.unsqueeze(3).expand_as(returned), returned)
+        nothing = after_loss.new_zeros(given.shape[:3])
+        held = nothing.scatter(2, columns, True)
+        may_change = (columns < seen) & (plan.tolerance > 0)
+        changed = nothing.scatter(2, columns, (returned != take(given, columns)).any(3) & may_change).any(1)
+        lost = changed if plan.retention in (Window(), Window(plan.layer.window)) else changed | ~held.all(1)
+        spans = []
+        for row, padding in enumerate(self._paddings.tolist()):
+            if lost[row, padding:].any():
+                self._first_lossy_layer[row].clamp_(max=index)
+            span = Span(0, contents[row, :, padding:], held[row, :, padding:], (changed | after_loss)[row, padding:])
+            spans.append(_over(span, self._seen[index, role][row]) if (index, role) in self._seen else span)
+        self._seen[index, role] = spans
 
     def _update_stream(
         self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int, group_size: int = 1,
@@ -91,8 +153,15 @@ class _Run:
         )
         # Streams hold no padding. Only complete groups count, and each stands for the positions of its tokens.
         complete = (attention_mask[:, -1] // group_size).tolist()
-        self._seen[layer_idx, f"index {name}"] = [
-            (0, entries[:count].float().cpu().repeat_interleave(group_size, 0))
-            for entries, count in zip(stream, complete)
-        ]
+        rows = [entries[:count].repeat_interleave(group_size, 0) for entries, count in zip(stream, complete)]
+        self._note((layer_idx, f"index {name}"), [0] * len(rows), rows)
         return stream
+
+
+def _over(span: Span, earlier: Span) -> Span:
+    """Fill in the tokens that `span` no longer holds from an earlier forward of the same step."""
+    shared = span.between(0, earlier.end)
+    shared.contents.copy_(shared.contents.where(shared.held.unsqueeze(2), earlier.contents))
+    lossy = span.lossy | torch.nn.functional.pad(earlier.lossy, (0, span.end - earlier.end))
+    shared.held.logical_or_(earlier.held)
+    return span._replace(lossy=lossy)
