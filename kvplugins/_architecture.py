@@ -93,6 +93,8 @@ class Architecture:
     """Tokens that the model itself puts before the prompt."""
     rope_switch: int | None = None
     """The length past which the model rotates all its keys differently."""
+    rope_drifts: bool = False
+    """Whether every length past `rope_switch` has a rotation of its own."""
 
 
 class Adapter(ABC):

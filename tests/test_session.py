@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import kvplugins
-from kvplugins._session import session as session_module
+from kvplugins._session import splits
 from models import KINDS, SMALL_KIVI, build, close, generate, left_padded, long_rope_model, tiny, tokens
 
 OWN_STATE = ["rwkv", "xlstm", "minimax"]
@@ -129,7 +129,7 @@ def test_continuations_of_one_prefix_compute_it_once(name, fed):
 
 @pytest.mark.parametrize("name", ["llama", "jamba", "xlstm"])
 def test_long_inputs_are_chunked(name, fed, monkeypatch):
-    monkeypatch.setattr(session_module, "CHUNK_TOKENS", 8)
+    monkeypatch.setattr(splits, "CHUNK_TOKENS", 8)
     model = tiny(name)
     expected, shapes = fresh(model, tokens(30)), fed(model)
     close(kvplugins.Session(model).logits(tokens(30)), expected)
@@ -229,7 +229,9 @@ def test_checkpoints_copy_only_what_cannot_be_cropped():
     assert sizes[0] == sizes[1] > 0
 
 
-@pytest.mark.parametrize("name", ["recurrent_gemma", "xlnet", "t5", "reformer", "blt", "cpmant", "moshi", "prophetnet"])
+@pytest.mark.parametrize(
+    "name", ["recurrent_gemma", "xlnet", "t5", "reformer", "blt", "cpmant", "git", "moshi", "prophetnet"]
+)
 def test_models_whose_state_cannot_be_carried_are_refused(name):
     with pytest.raises(kvplugins.KVPluginsError, match="A session cannot serve"):
         kvplugins.Session(tiny(name))
@@ -242,6 +244,7 @@ def test_models_whose_state_cannot_be_carried_are_refused(name):
         {"inputs_embeds": torch.ones(1, 3, 64), "input_ids": None},
         {"encoder_outputs": (torch.ones(1),)},
         {"cache_implementation": "static"},
+        {"generation_config": transformers.GenerationConfig(cache_implementation="plugin:kivi")},
         {"attention_mask": torch.ones(1, 2)},
         {"input_ids": tokens(0)},
         {"input_ids": tokens(4)[0]},

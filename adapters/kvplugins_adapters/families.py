@@ -85,7 +85,7 @@ class CrossAttention(_Family):
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
 _CANNOT_EVICT = {"bloom", "mpt"}
-_CANNOT_CONTINUE = {"blt", "cpmant", "moshi", "prophetnet"}
+_CANNOT_CONTINUE = {"blt", "cpmant", "git", "moshi", "prophetnet"}
 _CANNOT_PREALLOCATE = {"blt", "cpmant", "fsmt", "gpt_neo", "led", "moshi", "paligemma", "prophetnet", "t5gemma2"}
 
 
@@ -103,7 +103,11 @@ class Positions(_Family):
             architecture = replace(architecture, session_obstacle="its results depend on how its input is split")
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
-        rope = getattr(decoder, "rope_parameters", None)
-        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
-            architecture = replace(architecture, rope_switch=rope.get("original_max_position_embeddings"))
+        ropes = getattr(decoder, "rope_parameters", None)
+        for rope in (ropes, *ropes.values()) if isinstance(ropes, dict) else ():  # one, or one for each layer type
+            kind = rope.get("rope_type") if isinstance(rope, dict) else None
+            if kind == "longrope":
+                architecture = replace(architecture, rope_switch=rope.get("original_max_position_embeddings"))
+            elif kind == "dynamic":
+                architecture = replace(architecture, rope_switch=decoder.max_position_embeddings, rope_drifts=True)
         return architecture

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
 
 from .._errors import KVPluginsError
 
@@ -58,8 +59,14 @@ def generation_config(model: Any, kwargs: dict[str, Any]) -> Any:
     config, rest = model._prepare_generation_config(kwargs.get("generation_config"), **options)
     refuse(name for name, value in rest.items() if value is not None and name not in _HARMLESS)
     refuse(name for name in ("cache_implementation", "cache_config", "custom_generate") if kwargs.get(name))
+    given = getattr(kwargs.get("generation_config"), "cache_implementation", None)
+    refuse(["cache_implementation"] if given not in (None, model.generation_config.cache_implementation) else [])
     refuse(["token_healing"] if config.token_healing else [])
     return config
+
+
+def speculates(config: Any, kwargs: dict[str, Any]) -> bool:
+    return config.get_generation_mode(kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION
 
 
 def inferred_mask(input_ids: object, config: Any) -> Tensor | None:

@@ -16,8 +16,8 @@ from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
 from . import arguments, file
 from .prefix import PADDING, Prefix, common_length
+from .splits import Splits, long_from
 
-CHUNK_TOKENS = 2048  # bounds the activations of a long prefill
 _MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
 
 
@@ -43,7 +43,6 @@ class Session:
         carrier = architecture.carrier
         self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build.build_cache(self._plan))
         self._recurrent = any("state" in layer.parts for layer in self._prefix.cache.layers)
-        self._restarts = any(layer.scan == "restarts" for layer in architecture.layers)
         self._reused = 0
 
     @property
@@ -75,12 +74,17 @@ class Session:
         self._approach(ids, mask, closely=False)
         return self._feed(ids, mask, ids.shape[1])[:, -1].clone()
 
-    def generate(self, inputs: Tensor | Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    def generate(
+        self, inputs: Tensor | Mapping[str, Any] | None = None, generation_config: Any = None, **kwargs: Any
+    ) -> Any:
         """`model.generate` on the whole sequence. It takes the usual arguments, and returns the usual output."""
         kwargs = {**inputs, **kwargs} if isinstance(inputs, Mapping) else {"input_ids": inputs, **kwargs}
         ids, mask = kwargs.pop("input_ids"), kwargs.pop("attention_mask", None)
         arguments.drop_blank_token_types(kwargs)
+        kwargs["generation_config"] = generation_config
         config = arguments.generation_config(self._model, kwargs)
+        if self._plan.architecture.carrier and arguments.speculates(config, kwargs):
+            raise KVPluginsError("This model's own state cannot take drafted tokens back. Drop the speculation.")
         ids, mask = arguments.checked_tokens(
             self._model, ids, arguments.inferred_mask(ids, config) if mask is None else mask
         )
@@ -97,6 +101,8 @@ class Session:
                 reply = sequences[:, ids.shape[1] : cache.get_seq_length()].cpu()
                 self._note(torch.cat([tokens, reply], 1))
                 prefix.mark()
+        if self._is_long(prefix.tokens) and not self._is_long(tokens):  # the earlier keys may have the short rotation
+            prefix.roll_back(0)
         if not isinstance(output, Tensor):
             output["cache"] = None  # it stays the session's
         return output
@@ -148,40 +154,33 @@ class Session:
 
         Returns the tokens as the prefix would hold them.
         """
-        prefix, length = self._prefix, ids.shape[1]
+        prefix, splits = self._prefix, Splits(self._plan.architecture, self._recurrent, mask)
         prefix.cache.check_attention_mask(mask)
-        if prefix.cache.is_compileable and length > (limit := prefix.cache.get_max_length()):
-            raise KVPluginsError(f"The sequence has {length} tokens, but the cache has max_length={limit}. Raise it.")
+        prefix.cache.check_room(ids.shape[1])
         prefix.recover()
-        tokens = _as_held(ids, mask)
+        tokens, held_is_long = _as_held(ids, mask), self._is_long(prefix.tokens)
         rows, common = prefix.match(tokens)
-        switch = self._plan.architecture.rope_switch
-        prefix.roll_back(0 if switch and (len(prefix) > switch) != (length > switch) else min(common, length - 1))
-        if self._restarts and not mask[:, len(prefix) :].all():  # single tokens cannot be masked
+        prefix.roll_back(min(common, splits.last))
+        if not splits.can_start_at(len(prefix), held_is_long):
             prefix.roll_back(0)
         self._reused = len(prefix)
 
-        shared = min(int(common_length(tokens, tokens[:1]).min()), length - 1)
-        if len(ids) > 1 and shared >= len(prefix) + _MIN_SHARED_TOKENS and not self._restarts:
+        shared = min(int(common_length(tokens, tokens[:1]).min()), splits.last)
+        if len(ids) > 1 and shared >= len(prefix) + _MIN_SHARED_TOKENS and splits.can_share:
             prefix.select(rows[:1])
-            self._advance(ids[:1], mask[:1], shared)
+            self._advance(ids[:1], mask[:1], splits, shared)
             rows = torch.zeros_like(rows)
         prefix.select(rows)
-        whole_chunks = len(prefix) + (length - 1 - len(prefix)) // CHUNK_TOKENS * CHUNK_TOKENS
-        self._advance(ids, mask, length - 1 if closely or prefix.needs_checkpoints else whole_chunks)
+        end = splits.last if closely or prefix.needs_checkpoints else splits.whole_chunks(len(prefix))
+        self._advance(ids, mask, splits, end)
         return tokens
 
-    def _advance(self, ids: Tensor, mask: Tensor, end: int) -> None:
-        """Feed up to `end` in chunks, and take a checkpoint there."""
-        switch = self._plan.architecture.rope_switch
-        while (start := len(self._prefix)) < end:
-            stop = min(start + CHUNK_TOKENS, end)
-            if self._restarts:
-                stop = start + 1 if start else end
-            if switch and stop <= switch < ids.shape[1]:  # every chunk must see that the sequence is a long one
-                stop = switch + 1
-            if stop > end or (self._recurrent and stop == start + 1 and not mask[:, start].all()):
-                break  # recurrent layers ignore the mask of a single token, so it goes with the next ones
+    def _is_long(self, tokens: Tensor) -> bool:
+        return long_from(self._plan.architecture, tokens != PADDING) is not None
+
+    def _advance(self, ids: Tensor, mask: Tensor, splits: Splits, end: int) -> None:
+        """Feed towards `end`, and take a checkpoint there."""
+        for stop in splits.stops(len(self._prefix), end):
             self._feed(ids, mask, stop)
         self._prefix.mark()
 

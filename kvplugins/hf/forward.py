@@ -34,7 +34,8 @@ def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: in
             input_ids,
             next_sequence_length=new,
             attention_mask=mask,
-            is_first_iteration=new == input_ids.shape[1],
+            # Mamba's preparation drops the mask in any other.
+            is_first_iteration=new == input_ids.shape[1] or (ours is not None and ours.is_recurrent_only),
             **kwargs,
         )
         if "logits_to_keep" in parameters:  # last, since some models' preparation overwrites it

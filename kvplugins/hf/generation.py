@@ -45,6 +45,10 @@ def running(call: Call) -> Iterator[None]:
     token = _current.set(call)
     try:
         yield
+    except BaseException:
+        if call.cache is not None:
+            call.cache.note_exception()
+        raise
     finally:
         _current.reset(token)
         if call.cache is not None:
@@ -87,6 +91,11 @@ def track_call(generate: Function) -> Function:
             spec_is_default=is_default,
             refuses_cache=kwargs.get("use_cache") is False,
         )
+        if (ours := decoder_cache(kwargs.get("cache"))) is not None and ours.get_seq_length():
+            # Without a mask, generate would feed the decoder's cached tokens again.
+            decoder_ids = kwargs.get("decoder_input_ids")
+            if decoder_ids is not None and kwargs.get("decoder_attention_mask") is None:
+                kwargs["decoder_attention_mask"] = torch.ones_like(decoder_ids)
         with running(call):
             output = generate(self, *args, **kwargs)
         if not isinstance(kwargs.get("custom_generate"), str):
@@ -149,11 +158,8 @@ def _ready(
     if call.refuses_cache:
         raise KVPluginsError("A kvplugins cache cannot work with use_cache=False. Drop one of the two.")
     config.use_cache = True  # some models' configs turn it off by default
-    if 0 < (limit := cache.get_max_length()) < max_cache_length and cache.is_compileable:
-        raise KVPluginsError(
-            f"This call may need room for {max_cache_length} tokens, but the cache has max_length={limit}. "
-            "Raise max_length, or lower max_new_tokens."
-        )
+    cache.check_whole()
+    cache.check_room(max_cache_length)
     encoder_decoder = cache.plan.architecture.encoder_decoder
     mask = model_kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask")
     prefix = cache.plan.architecture.prefix_tokens
@@ -162,6 +168,10 @@ def _ready(
     seen = cache.get_seq_length()
     if seen and rows % cache.batch_size:
         raise KVPluginsError(f"The cache holds {cache.batch_size} rows, but this call has {rows}. Reset the cache.")
+    if seen and encoder_decoder and mask is None:
+        raise KVPluginsError(f"The cache holds {seen} tokens. Pass them in decoder_input_ids, or reset the cache.")
+    if config.prefill_chunk_size and not encoder_decoder:
+        _check_chunks(cache, config.prefill_chunk_size, mask, length or 0)
     covered = bool(seen) and length is not None and seen >= length + prefix
     if covered and not (seen == length and cache.can_crop(1)):
         raise KVPluginsError(
@@ -183,6 +193,22 @@ def _ready(
         cache.activate_past_recording(recurrent_states_to_keep=config.num_assistant_tokens)
     else:
         call.ends_recording = not any(layer.record_past for layer in cache.layers)
+
+
+def _check_chunks(cache: PluginCache, size: int, mask: Any, length: int) -> None:
+    """Refuse a chunked prefill that would silently differ from a whole one."""
+    seen, architecture = cache.get_seq_length(), cache.plan.architecture
+    if size == 1 and cache.is_recurrent and mask is not None and not mask[:, seen:].all():
+        raise KVPluginsError(
+            "Recurrent layers ignore the mask of a single token, so a padded batch needs a prefill_chunk_size above 1."
+        )
+    if (switch := architecture.rope_switch) and not architecture.rope_drifts:
+        first, whole = (n if mask is None else int(mask[:, :n].sum(1).max()) for n in (seen + size, length))
+        if first <= switch < whole:
+            raise KVPluginsError(
+                f"This model rotates all keys anew past {switch} tokens, which the first chunk does not reach. "
+                "Raise prefill_chunk_size, or use kvplugins.Session."
+            )
 
 
 def prepare_inputs(prepare: Function) -> Function:
@@ -207,16 +233,28 @@ def prepare_inputs(prepare: Function) -> Function:
                     )
                 kwargs["next_sequence_length"] = prompt.shape[1] - call.cache.get_seq_length()
             call.speculates_after = 0
-        return prepare(self, *args, **kwargs)
+        inputs = prepare(self, *args, **kwargs)
+        if call.cache is not None and call.cache.is_recurrent_only:
+            _trim_mask(inputs)
+        return inputs
 
     return wrapper
+
+
+def _trim_mask(inputs: dict[str, Any]) -> None:
+    """Mamba multiplies its new tokens by the mask as it comes, so that must not cover cached ones."""
+    new = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    if new is not None and isinstance(mask := inputs.get("attention_mask"), torch.Tensor) and mask.ndim == 2:
+        inputs["attention_mask"] = mask[:, -new.shape[1] :]
 
 
 def pass_padding(preprocess: Function) -> Function:
     """Show our cache the padding mask of any forward call, which `update` is not given."""
 
     @wraps(preprocess)
-    def wrapper(config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(
+        config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         ours = decoder_cache(cache)
         if ours is not None and ours.needs_padding and getattr(attention_mask, "ndim", 0) == 2:
             is_cross = (args[2] if len(args) > 2 else kwargs.get("encoder_hidden_states")) is not None

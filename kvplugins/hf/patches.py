@@ -1,5 +1,6 @@
 """The places in transformers that importing kvplugins wraps. Calls without our specs or caches pass through."""
 
+import sys
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -17,6 +18,7 @@ PLACES = (
     ("generation.utils", "GenerationMixin._prepare_cache_for_generation", "prepare_cache"),
     ("generation.utils", "GenerationMixin.prepare_inputs_for_generation", "prepare_inputs"),
     ("masking_utils", "_preprocess_mask_arguments", "pass_padding"),
+    ("masking_utils", "create_compression_mask", "pass_padding"),
 )
 _NEEDED = (("cache_utils", "Cache.get_compression_tail"), ("cache_utils", "get_layer_types_and_kwargs"))
 
@@ -46,3 +48,6 @@ def install() -> None:
             wrapped = getattr(wrappers, wrapper)(original)
             wrapped._kvplugins = True
             setattr(owner, attribute, wrapped)
+            for name, loaded in list(sys.modules.items()):  # models that have already imported it by name
+                if name.startswith("transformers") and getattr(loaded, "__dict__", {}).get(attribute) is original:
+                    setattr(loaded, attribute, wrapped)

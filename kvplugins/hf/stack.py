@@ -28,10 +28,13 @@ class LayerStack:
         self.layers = [dress(layer, build_parts(layer)) for layer in plan.layers]
         self.torn = False
         """Whether an exception left a part half changed."""
+        self.interrupted = False
+        """Whether an exception left some layers a step ahead of the others."""
         self.refills = 0
         """How often the model has made the cache start again."""
         self._rows = -1
         self._real: Tensor | None = None
+        self._limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
         self._placed = any(layer.placement for layer in plan.layers)
         self._needs_left_padding = any(
             isinstance(kept := layer.retention, Retention) or (isinstance(kept, Window) and kept.sinks > 0)
@@ -70,6 +73,23 @@ class LayerStack:
             layer = next((item for item in self.layers if item.parts and not item.plan.layer.cross_attention), None)
         return layer.get_seq_length() if layer else 0
 
+    def check_room(self, length: int) -> None:
+        if self._limit is not None and length > self._limit:
+            raise KVPluginsError(
+                f"This needs room for {length} tokens, but the cache has max_length={self._limit}. "
+                "Raise max_length, or shorten the input or max_new_tokens."
+            )
+
+    def check_whole(self) -> None:
+        if self.torn or self.interrupted:
+            raise KVPluginsError(
+                "An exception or Ctrl-C left this cache in the middle of a step. Call cache.reset(), or use "
+                "kvplugins.Session, which recovers by itself."
+            )
+
+    def note_exception(self) -> None:
+        self.interrupted |= len({part.seen for _, part in self._parts(cross=False)}) > 1
+
     def check_attention_mask(self, mask: Tensor) -> None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise KVPluginsError("The attention mask must be a tensor of [batch, tokens], with 0 for padding.")
@@ -98,7 +118,7 @@ class LayerStack:
             for layer in self.layers:
                 layer.reset()
             self._rows, self._real = -1, None
-        self.torn = False
+        self.torn = self.interrupted = False
 
     def refill(self) -> None:
         """Forget the tokens, which are about to be fed again, but not their padding nor the recording."""
@@ -127,6 +147,8 @@ class LayerStack:
     def crop(self, tokens_to_remove: int) -> None:
         """Take back the latest tokens, given as a negative number as in transformers."""
         tokens, seen = -int(tokens_to_remove), self.get_seq_length()
+        if tokens != -tokens_to_remove:
+            raise KVPluginsError(f"crop takes a whole number of tokens, not {tokens_to_remove!r}.")
         if tokens < 0:
             raise KVPluginsError(f"crop takes a negative number: crop({tokens}) removes {-tokens} tokens.")
         if tokens > seen:
@@ -178,6 +200,8 @@ class LayerStack:
 
     def load_state(self, state: Mapping[str, Tensor], device_of: Mapping[int, torch.device] | None = None) -> None:
         """Become the cache that gave `state`, or stay as it is if that does not fit."""
+        if not (isinstance(state, Mapping) and all(isinstance(x, Tensor) for x in state.values())):
+            raise KVPluginsError("load_state takes a dict of tensors, as state() gives it.")
         groups = by_part(state)
         try:
             plans = list(self.plan.layers)
@@ -195,7 +219,8 @@ class LayerStack:
                 raise ValueError(f"its tensors have different numbers of rows, {sorted(rows)}")
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise KVPluginsError(f"The state does not fit a cache of {self.plan.spec}: {error!r}.") from error
-        self.layers, self._rows, self._real, self.torn = layers, max(rows, default=-1), None, False
+        self.layers, self._rows, self._real = layers, max(rows, default=-1), None
+        self.torn = self.interrupted = False
 
     def checkpoint(self) -> dict[str, Tensor]:
         """Copy what a crop could not bring back. Empty if a crop always can."""
@@ -203,12 +228,19 @@ class LayerStack:
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
         """Go back to a checkpoint, even from the middle of a forward pass."""
-        groups = by_part(checkpoint)
+        groups, parts = by_part(checkpoint), dict(self._parts(cross=False))
+        cropped = [part for at, part in parts.items() if at not in groups and part.seen > seen]
+        if not 0 <= seen <= self.get_seq_length() or not all(part.can_crop(part.seen - seen) for part in cropped):
+            raise KVPluginsError(
+                f"Cannot rewind from {self.get_seq_length()} to {seen} tokens. Pass an earlier length of this cache, "
+                "with what checkpoint() gave there."
+            )
         with Changing(self):
-            for at, part in self._parts(cross=False):
+            for at, part in parts.items():
                 if at in groups or part.seen > seen:
                     part.rewind(seen, groups.get(at, {}))
             self._forget_padding_from(seen)
+        self.interrupted = False
 
     def _parts(self, cross: bool = True) -> Iterator[tuple[str, Part]]:
         for index, layer in enumerate(self.layers):

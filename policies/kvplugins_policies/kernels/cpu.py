@@ -52,7 +52,7 @@ def instruction_sets() -> tuple[str, ...]:
 def torch_parallel() -> int:
     """The address of the function that runs work on torch's OpenMP threads, or 0 if this build of torch has none."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # looks in its dependencies too
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
 def _pool() -> tuple[int, int]:
