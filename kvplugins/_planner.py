@@ -1,5 +1,6 @@
 """Matches the policies of a spec to the layers of a model, and refuses what cannot work."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -114,7 +115,12 @@ def _resolve(choice: _Choice, layer: Layer, depth: int = 0) -> Iterator[_Choice]
     if depth > _MAX_DELEGATIONS:
         raise KVPluginsError(f"The for_layer of {choice.label} never settles on a policy.")
     answer = choice.policy.for_layer(layer)
-    for policy in [answer] if isinstance(answer, Policy) else answer or ():
+    for policy in answer if isinstance(answer, list | tuple) else [] if answer is None else [answer]:
+        if not isinstance(policy, Policy):
+            raise KVPluginsError(
+                f"The for_layer of {choice.label} returned {policy!r:.80}. Return an instance of a policy, such as "
+                "self or kvplugins.Window(64), a list of them, or None."
+            )
         if type(policy) is type(choice.policy):
             origin = policy if choice.origin is choice.policy else choice.origin
             yield _Choice(choice.label, policy, origin)
@@ -157,6 +163,7 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
     for label, policy in [] if layer.cross_attention else policies:
         before = len(chosen)
         for choice in _resolve(_Choice(label, policy, policy), layer):
+            _check_tolerance(choice.policy)
             for slot in _slots(choice.policy, layer):
                 if slot in chosen:
                     raise KVPluginsError(
@@ -188,6 +195,14 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
         parts=parts,
         **engine,
     )
+
+
+def _check_tolerance(policy: Policy) -> None:
+    if not (isinstance(tolerance := policy.tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise KVPluginsError(
+            f"{type(policy).__name__}: tolerance must be a number from 0 up, as an attribute or a @property, "
+            f"not {tolerance!r:.80}."
+        )
 
 
 def _check_declarations(layer: Layer, codec: Codec | None, retention: Window | Retention | None) -> None:

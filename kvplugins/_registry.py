@@ -1,7 +1,8 @@
 """Finds policies and adapters through the `kvplugins` entry points."""
 
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -55,6 +56,8 @@ class Registry:
             manager.check_pending()
             policies = _claims(manager.hook.register_policies(), Policy, package)
             adapters = _claims(manager.hook.register_adapters(), Adapter, package)
+            for claim in policies:
+                _check_policy(claim)
             if not (policies or adapters):
                 raise ValueError("it registers nothing; is its hook marked with @kvplugins.hookimpl?")
             adapters = [Claim(claim.name, package, claim.value()) for claim in adapters]
@@ -89,6 +92,15 @@ def _claims(results: list[Any], base: type, package: str) -> list[Claim]:
         if not (isinstance(claim.value, type) and issubclass(claim.value, base)):
             raise TypeError(f"{claim.name!r} must be a subclass of kvplugins.{base.__name__}")
     return claims
+
+
+def _check_policy(claim: Claim) -> None:
+    """What the host reads from the class itself."""
+    if not isinstance(inspect.getattr_static(claim.value, "status"), classmethod | staticmethod):
+        raise TypeError(f"the status of {claim.name!r} must be a @classmethod")
+    examples = claim.value.examples
+    if not (isinstance(examples, Sequence) and all(isinstance(example, Mapping) for example in examples)):
+        raise TypeError(f"the examples of {claim.name!r} must be a list of dicts, as in examples = [{{'bits': 4}}]")
 
 
 @cache

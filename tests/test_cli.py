@@ -4,11 +4,12 @@ import kvplugins_pages
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import kvplugins
 from broken import BROKEN
 from kvplugins._cli import main
 from kvplugins._registry import registry
 from kvplugins._tools.text import read_text
-from models import SMALL_KIVI
+from models import SMALL_KIVI, build
 
 STORY = (
     "The café by the harbour opened at six.\n\nIts owner kept a list of every boat that came in, and of its cargo.\n"
@@ -40,7 +41,9 @@ def test_help(run, command):
 def test_list(run, install):
     registry().add("kvplugins-[red]broken", lambda: 1 / 0)
     install(kvplugins_pages, package="kvplugins-pages")
+    install(moody=type("Moody", (kvplugins.Window,), {"status": classmethod(lambda _: 1 / 0)}))
     _, out, _ = run("list")
+    assert "The status of moody, from test-plugin, failed" in out
     assert "group_size=32" in out and "kernel: C" in out and "kvplugins-[red]broken failed" in out
     policies = {policy["name"]: policy for policy in json.loads(run("list", "--json")[1])["policies"]}
     assert policies["kivi"]["options"]["bits"] == 4 and policies["pages"]["package"] == "kvplugins-pages"
@@ -59,6 +62,8 @@ def test_plan_needs_only_the_config(run, tmp_path):
     assert plan["nbytes"] == 0 and 1 <= plan["disk_nbytes"] / (2 * 8000 * 2 * 256 * 2) < 1.07
     assert [layer["policy"] for layer in plan["layers"]] == ["offloaded+full"] * 2
     assert "kivi+full" in run("plan", tmp_path, "--policy", "kivi")[1]
+    assert "4,096 tokens do not fit" in run("plan", tmp_path, "--policy", "static(max_length=64)")[1]
+    assert "do not fit" not in run("plan", tmp_path, "--policy", "static")[1]
 
 
 @pytest.mark.parametrize(("name", "policy"), [("llama", "kivi"), ("rwkv", "auto"), ("t5", "kivi")])
@@ -91,6 +96,21 @@ def test_compare(run, folder, tmp_path, name):
     assert coarse["nbytes"] < exact["nbytes"] and "stock HQQ 4-bit" in report["skipped"]
     assert report["notes"] == ["kivi(residual=999) lost nothing: the passages may be too short for it to take effect."]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_has_defaults_for_a_model_without_keys(run, folder):
+    report = json.loads(run("compare", folder("mamba2"), "--text", "story.txt", "--no-stock", "--json")[1])
+    assert [result["name"] for result in report["results"]] == ["auto", "stock dynamic"]
+
+
+@pytest.mark.parametrize(
+    ("command", "option"), [("generate", "--prompt-file"), ("compare", "--text"), ("diff", "--text")]
+)
+def test_a_tokenizer_of_another_model_is_named(run, folder, command, option):
+    build("llama").save_pretrained("small")
+    AutoTokenizer.from_pretrained(folder()).save_pretrained("small")
+    code, _, err = run(command, "small", option, "story.txt")
+    assert code == 2 and "model's own tokenizer" in err
 
 
 def test_compare_scores_the_tokens_after_the_prompt(run, folder):

@@ -15,6 +15,12 @@ def fails_to_import():
     raise ImportError("no module named fast_things")
 
 
+def registers(**members):
+    return lambda: SimpleNamespace(
+        register_policies=kvplugins.hookimpl(lambda: {"mine": type("Mine", (KeyNorm,), members)})
+    )
+
+
 @pytest.mark.parametrize(
     ("load", "reason"),
     [
@@ -24,6 +30,8 @@ def fails_to_import():
         (lambda: SimpleNamespace(register_policy=kvplugins.hookimpl(lambda: {})), "unknown hook"),
         (lambda: SimpleNamespace(register_policies=kvplugins.hookimpl(lambda: {"mine": KeyNorm, "x": 3})), "subclass"),
         (lambda: SimpleNamespace(register_policies=kvplugins.hookimpl(lambda: {"my-name": KeyNorm})), "letters"),
+        (registers(status=lambda self: "ready"), "@classmethod"),
+        (registers(examples={"budget": 3}), "list of dicts"),
     ],
 )
 def test_a_broken_plugin_is_reported_and_disables_only_itself(install, caplog, load, reason):
@@ -59,6 +67,22 @@ def test_a_forgotten_dataclass_is_named(install):
     install(plain=Plain)
     with pytest.raises(kvplugins.KVPluginsError, match="Plain needs @dataclass"):
         kvplugins.plan(CONFIG, "plain(budget=3)")
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"for_layer": lambda self, layer: kvplugins.Window}, "Return an instance"),
+        ({"for_layer": lambda self, layer: "kivi"}, "returned 'kivi'"),
+        ({"for_layer": lambda self, layer: [self, None]}, "returned None"),
+        ({"tolerance": lambda self: 0.1}, "@property"),
+        ({"tolerance": float("nan")}, "tolerance must be a number"),
+    ],
+)
+def test_a_wrong_declaration_is_named(install, members, message):
+    install(mine=type("Mine", (KeyNorm,), members))
+    with pytest.raises(kvplugins.KVPluginsError, match=message):
+        kvplugins.plan(CONFIG, "mine(budget=8)")
 
 
 def test_a_codec_that_breaks_the_contract_is_told_before_anything_is_stored(install):

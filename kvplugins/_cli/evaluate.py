@@ -9,6 +9,7 @@ import typer
 from torch import Tensor
 
 from .._errors import KVPluginsError
+from .._session.arguments import checked_tokens
 from .._tools import diff as diffing
 from .._tools import measure
 from .._tools.plot import check_can_plot, plot_results
@@ -74,10 +75,13 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Measure what policies cost on a model: bytes, speed, and quality against the exact cache."""
-    specs = list(dict.fromkeys([*(policy or []), *(more or [])])) or ["auto", "kivi", "kivi(bits=2)"]
+    specs = list(dict.fromkeys([*(policy or []), *(more or [])]))
     if plot:
         check_can_plot(plot)
-    content, config = read_text(text), _decoder_config(model, specs)
+    content, config = read_text(text), _decoder_config(model, specs or ["auto"])
+    if not specs:
+        has_keys = any(layer.retention for layer in build.plan(config).layers)
+        specs = ["auto", "kivi", "kivi(bits=2)"] if has_keys else ["auto"]
     ids = _tokens(
         load_tokenizer(model), content, passages * ((tokens or _PROMPT_TOKENS) + (scored or _SCORED_TOKENS) + 1)
     )
@@ -93,6 +97,7 @@ def compare(
     chosen = measure.passages_of(ids, tokens + scored + 1, passages)
 
     loaded = load_model(model, config, dtype, device)
+    chosen, _ = checked_tokens(loaded, chosen, None)
     peers = stock_caches(loaded.config)
     skipped = {}
     with progress() as stage:

@@ -8,6 +8,7 @@ import typer
 from transformers import TextStreamer
 
 from .._errors import KVPluginsError
+from .._session.arguments import checked_tokens
 from .._session.session import Session
 from .._spec import PREFIX
 from .._tools.text import read_text
@@ -62,8 +63,8 @@ def generate(
     check_length(config, ids.shape[1] + max_new_tokens, "Shorten the prompt, or lower --max-new-tokens.")
     loaded = load_model(model, config, dtype, device)
 
-    streamer, ids = _Streamer(tokenizer), ids.to(loaded.device)
-    options = {"attention_mask": ids.new_ones(ids.shape), "max_new_tokens": max_new_tokens, "streamer": streamer}
+    streamer, (ids, mask) = _Streamer(tokenizer), checked_tokens(loaded, ids, None)
+    options = {"attention_mask": mask, "max_new_tokens": max_new_tokens, "streamer": streamer}
     options |= {"do_sample": False, "num_beams": 1}
     holder: Any = _open(session, loaded, policy and spec) if session else None
     tell(f"Reading {ids.shape[1]:,} prompt tokens")

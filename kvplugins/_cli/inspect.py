@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from .._errors import KVPluginsError
 from .._options import default_of, fields_of
-from .._plan import layer_bytes
+from .._plan import Plan, build_parts, layer_bytes
 from .._registry import Claim, registry
 from ..hf import build
 from .loading import AsJson, Dtype, Model, Spec, load_config
@@ -23,8 +24,15 @@ def _described(claim: Claim) -> dict[str, Any]:
         "summary": " ".join(inspect.cleandoc(claim.value.__doc__ or "").split("\n\n")[0].split()),
         "options": {name: None if value is dataclasses.MISSING else value for name, value in defaults.items()},
         "required": [name for name, value in defaults.items() if value is dataclasses.MISSING],
-        "status": claim.value.status(),
+        "status": _status(claim),
     }
+
+
+def _status(claim: Claim) -> str | None:
+    try:
+        return claim.value.status()
+    except Exception as error:  # one plugin's fault must not hide the others
+        return f"The status of {claim.name}, from {claim.package}, failed: {error!r}."
 
 
 def list_policies(as_json: AsJson = False) -> None:
@@ -69,11 +77,10 @@ def plan(
         for item in planned.layers
     ]
     memory, disk = planned.nbytes(tokens), planned.disk_nbytes(tokens)
+    notes = [*planned.notes, *_overflow(planned, tokens)]
     if as_json:
         totals = {"nbytes": memory, "disk_nbytes": disk, "auto_nbytes": exact}
-        show_json(
-            {"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": planned.notes}
-        )
+        show_json({"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": notes})
         return
     rows = [
         (
@@ -91,5 +98,15 @@ def plan(
         f"\n{planned.spec}, one row of {tokens:,} tokens: {known}{size(memory)} in memory{on_disk} "
         f"(auto: {size(exact)})"
     )
-    for note in planned.notes:
+    for note in notes:
         show(note)
+
+
+def _overflow(planned: Plan, tokens: int) -> list[str]:
+    """A note, if the cache could not hold `tokens`."""
+    try:
+        parts = [build_parts(layer).get("kv") for layer in planned.layers]
+    except KVPluginsError:  # it leaves its length to generate
+        return []
+    limit = min((part.max_length for part in parts if part and part.max_length), default=tokens)
+    return [f"{tokens:,} tokens do not fit: max_length is {limit:,}."] if limit < tokens else []
