@@ -1,5 +1,6 @@
 """Policies with one planted fault each. `BROKEN` names the check that must catch it."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import torch
@@ -370,6 +371,79 @@ class AttentionIgnoresTheMask(Kivi):
     def attend(self, attention):
         attention.mask = None
         return super().attend(attention)
+
+
+@caught_by("attention.fused")
+@dataclass(frozen=True)
+class AttentionIgnoresSinks(Kivi):
+    examples = ()
+    exact_first: int = 0
+
+    def attend(self, attention):
+        attention.first_columns = attention.keys.first = attention.values.first = None
+        return super().attend(attention)
+
+
+@caught_by("attention.fused")
+@dataclass(frozen=True)
+class AttentionMasksAllHeadsAlike(Kivi):
+    examples = ()
+
+    def attend(self, attention):
+        attention.mask = None if attention.mask is None else attention.mask[:, :1]
+        return super().attend(attention)
+
+
+@caught_by("error.range")
+class SquaresInFloat16(Int8):
+    def scale(self, x):
+        return x.square().amax(-1, keepdim=True).sqrt().float().clamp_min(1e-12) / 127
+
+    def encode(self, x, site):
+        scale = self.scale(x)
+        return {"codes": (x / scale).round().clamp(-127, 127).to(torch.int8), "scale": scale}
+
+
+@caught_by("boundary.long")
+class CountsInFloat16(PagedKV):
+    @property
+    def seen(self):
+        return int(torch.tensor(super().seen).half())
+
+
+@caught_by("independence.alone")
+class KeepsTheFirstColumns(kvplugins.Retention):
+    budget = 12
+
+    def score(self, view):
+        columns = torch.arange(view.positions.shape[2]).expand_as(view.positions)
+        return columns + 1e6 * (columns < 2)
+
+
+@caught_by("inputs.random_state")
+class SeedsTheGlobalGenerator(Int8):
+    def encode(self, x, site):
+        torch.manual_seed(0)
+        return super().encode(x, site)
+
+
+@caught_by("state.read")
+class ReadsOnlyTheTail(Quantized):
+    def read(self):
+        return tuple(track.tail.read() for track in self._tracks)
+
+
+@caught_by("layers.deep")
+class IsCoarseOnDeepLayers(Int8):
+    def decode(self, parts, site):
+        return super().decode(parts, site).round(decimals=0 if site.layer.index > 10 else 4)
+
+
+@caught_by("memory.nbytes")
+class HidesAQueue(PagedKV):
+    def update(self, keys, values):
+        self.latest = deque([keys.detach().float().numpy().copy()], maxlen=1)
+        return super().update(keys, values)
 
 
 @caught_by("generate.full")

@@ -10,6 +10,7 @@ import pytest
 from broken import BROKEN
 from kvplugins_conformance import cases
 from kvplugins_conformance._cases import CHECKS, Case
+from kvplugins_policies.kivi import Kivi
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
@@ -48,6 +49,30 @@ def test_the_named_check_catches_each_broken_policy(install, name):
     assert result.status == "failed"
     assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
     assert "kvplugins_conformance/_verdicts.py" not in result.message  # a crash of the suite catches nothing
+
+
+class OnlyDeep(Kivi):
+    def for_layer(self, layer):
+        return self if layer.index >= 8 else None
+
+
+class Limited(kvplugins_pages.Pages):
+    def build(self, layer):
+        return type("LimitedKV", (kvplugins_pages.PagedKV,), {"max_length": 20})()
+
+
+@pytest.mark.parametrize(
+    ("spec", "check"),
+    [
+        ("kivi(group_size=1, residual=0)", "crop.sealed"),
+        ("deep(group_size=4, residual=2)", "crop.sealed"),
+        ("limited", "mask.overflow"),
+        ("limited", "error.tolerance"),
+    ],
+)
+def test_unusual_policies_are_checked_and_not_blamed(install, spec, check):
+    install(deep=OnlyDeep, limited=Limited)
+    assert Case(spec, check).result().status == "passed"
 
 
 def test_the_docs_give_the_score_and_every_check():

@@ -6,12 +6,16 @@ from unittest import SkipTest
 
 import kvplugins
 
-from ._driver import Program, run
-from ._subject import LONGEST, Subject, bound, sealing
+from ._driver import Driver, Program, run
+from ._subject import LONGEST, Subject, bound, max_length, sealing
 
 Programs = Iterator[Program]
 Writer = Callable[[Subject, list[Any]], Programs]
 CHECKS: dict[str, Callable[[Subject], None]] = {}
+
+
+def _run_all(subject: Subject, writer: Writer) -> list[Driver]:
+    return [run(subject, kind, p) for kind in subject.kinds() for p in writer(subject, list(subject.layers(kind)))]
 
 
 def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
@@ -19,9 +23,7 @@ def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
 
     def register(writer: Writer) -> Writer:
         def run_programs(subject: Subject) -> None:
-            kinds = subject.kinds()
-            drivers = [run(subject, kind, p) for kind in kinds for p in writer(subject, list(subject.layers(kind)))]
-            if not drivers or (name == "attention.fused" and not any(driver.fused_calls for driver in drivers)):
+            if not _run_all(subject, writer):
                 raise SkipTest(skip)
 
         run_programs.__doc__ = writer.__doc__
@@ -80,9 +82,9 @@ def _crop_latest(subject: Subject, layers: list[Any]) -> Programs:
 @check("crop.sealed", skip="the policy declares no loss, so it seals nothing")
 def _crop_sealed(subject: Subject, layers: list[Any]) -> Programs:
     """A crop may reach into sealed blocks, and end on or beside their edges."""
-    if any(sealing(layer) or layer.tolerance for layer in layers):
-        size = max(codec.block_tokens if (codec := sealing(layer)) else 4 for layer in layers)
-        for left in {1, max(size - 1, 1), size, size + 1}:
+    if lossy := [layer for layer in layers if sealing(layer) or layer.tolerance]:
+        size = max(codec.block_tokens if (codec := sealing(layer)) else 4 for layer in lossy)
+        for left in {min(max(left, 1), subject.sealed - 1) for left in (1, size - 1, size, size + 1)}:
             crop = ("crop", subject.sealed - left)
             yield [
                 ("reset", 2),
@@ -145,6 +147,12 @@ def _boundary_block(subject: Subject, layers: list[Any]) -> Programs:
             yield from _around(length)
 
 
+@check("boundary.long")
+def _boundary_long(subject: Subject, layers: list[Any]) -> Programs:
+    """Lengths past 2,048, where counts in 16-bit floats and tables of a fixed size end."""
+    yield [("update", 2047), ("update", 53), ("steps", 1)]
+
+
 @check("rows.select")
 def _rows_select(subject: Subject, layers: list[Any]) -> Programs:
     """Rows can be swapped, dropped and repeated, and every part moves."""
@@ -181,6 +189,14 @@ def _independence_padding(subject: Subject, layers: list[Any]) -> Programs:
     yield [*start, ("update", 2), ("update", subject.long), ("steps", 2)]
 
 
+@check("independence.alone", skip="no layer keeps exact tokens by a score")
+def _independence_alone(subject: Subject, layers: list[Any]) -> Programs:
+    """A score keeps the same tokens of a padded row as of that row alone."""
+    if any(isinstance(layer.retention, kvplugins.Retention) for layer in layers) and not any(map(sealing, layers)):
+        long = ("update", 2 * subject.long + 9)
+        yield [("reset", 2), ("twin", "alone"), ("pad", 0, subject.long), long, ("steps", 3), long, ("steps", 1)]
+
+
 @check("mask.sizes")
 def _mask_sizes(subject: Subject, layers: list[Any]) -> Programs:
     """The mask sizes announce the length and the first position of what an update returns, for any number of tokens."""
@@ -191,8 +207,7 @@ def _mask_sizes(subject: Subject, layers: list[Any]) -> Programs:
 def _mask_overflow(subject: Subject, layers: list[Any]) -> Programs:
     """Tokens past a fixed length are refused, and nothing changes."""
     kind = next(kind for kind in subject.plans if list(subject.layers(kind)) == layers)
-    cache = kvplugins.make_cache(subject.config(kind), subject.spec)
-    if cache.is_compileable and 2 < (limit := cache.get_max_length()) <= LONGEST:
+    if 2 < (limit := max_length(kvplugins.make_cache(subject.config(kind), subject.spec)) or 0) <= LONGEST:
         yield [("update", limit + 2), ("update", limit - 2), ("update", 3), ("steps", 3)]
 
 
@@ -200,6 +215,12 @@ def _mask_overflow(subject: Subject, layers: list[Any]) -> Programs:
 def _inputs_unchanged(subject: Subject, layers: list[Any]) -> Programs:
     """An update does not change its inputs, and keeps no view of them."""
     yield [("mode", "spoil"), ("update", 2), ("update", subject.long), ("steps", 2)]
+
+
+@check("inputs.random_state")
+def _inputs_random_state(subject: Subject, layers: list[Any]) -> Programs:
+    """An update neither seeds nor draws from torch's global generator, which sampling uses."""
+    yield [("mode", "seeded"), ("update", subject.long), ("steps", 1)]
 
 
 @check("inputs.modes")
@@ -224,7 +245,7 @@ def _inputs_modes(subject: Subject, layers: list[Any]) -> Programs:
 @check("inputs.shapes")
 def _inputs_shapes(subject: Subject, layers: list[Any]) -> Programs:
     """Any head size works, with prompts from one token up."""
-    for prompt, widths in ((1, (96, 96)), (5, (40, 12)), (8, (7, 33))):
+    for prompt, widths in ((1, (96, 96)), (5, (40, 12)), (8, (7, 33)), (2, (256, 128))):
         yield [("reset", 1, "float32", "float32", *widths), ("update", prompt), ("update", subject.long), ("steps", 1)]
 
 
@@ -236,12 +257,14 @@ def _error_tolerance(subject: Subject, layers: list[Any]) -> Programs:
 
 @check("error.range", skip="the tokens that a score keeps cannot be told apart if they are equal")
 def _error_range(subject: Subject, layers: list[Any]) -> Programs:
-    """Constant, zero and suddenly larger tokens stay finite, and within the tolerance."""
+    """Constant, zero, small and suddenly larger tokens stay finite and within the tolerance, in float16 too."""
     if not any(isinstance(layer.retention, kvplugins.Retention) for layer in layers):
         rest = [("update", subject.sealed), ("steps", 1)]
         yield [("gain", 0.0), *rest]
         yield [("gain", None), *rest]
         yield [*rest, ("gain", 10.0), *rest, *rest]
+        for gain in (0.0, 0.05, 80.0):
+            yield [("reset", 1, "float16", "float16"), ("gain", gain), *rest]
 
 
 @check("error.drift", skip="the policy declares no loss")
@@ -256,6 +279,12 @@ def _state_copy(subject: Subject, layers: list[Any]) -> Programs:
     """`copy.deepcopy` gives an equal and independent cache, also while recording."""
     start = [("reset", 2), ("pad", 0, 2), ("copy",), ("update", subject.long), ("copy",), ("steps", 2)]
     yield [*start, ("record",), ("update", 3), ("copy",), ("crop", 2), ("steps", 1)]
+
+
+@check("state.read")
+def _state_read(subject: Subject, layers: list[Any]) -> Programs:
+    """`read` gives the held tokens, as the next update returns them."""
+    yield [("reset", 2), ("mode", "read"), ("update", 3), ("update", subject.long), ("steps", 2)]
 
 
 @check("state.round_trip")
@@ -300,11 +329,30 @@ def _memory_bounded(subject: Subject, layers: list[Any]) -> Programs:
         yield [("record",), ("update", 4), ("crop", 1), ("stop",), long, ("bounded",)]
 
 
-@check("attention.fused", skip="the policy brings no attention of its own")
-def _attention_fused(subject: Subject, layers: list[Any]) -> Programs:
-    """A policy's own attention equals attention on its decoded tensors, with shared heads and each kind of mask."""
+def _attending(subject: Subject, layers: list[Any]) -> Programs:
     if all(layer.codec and type(layer.codec).attend is kvplugins.Codec.attend for layer in layers if layer.retention):
         return
     rest = [("update", max(subject.long, 140)), ("mode", "attend"), ("steps", 2), ("update", 3)]
     yield [("reset", 2, "float32", "float32", 32, 32), *rest]
     yield [("reset", 2, "bfloat16", "bfloat16"), ("pad", 0, 5), *rest]
+
+
+def _attention_fused(subject: Subject) -> None:
+    """A policy's own attention equals attention on its decoded tensors, under each kind of mask, and with sinks."""
+    if not any(driver.fused_calls for driver in _run_all(subject, _attending)):
+        raise SkipTest("the policy brings no attention of its own")
+    with_sinks = Subject(f"{subject.spec}+sliding(window={subject.sealed + 2}, sinks=2)", str(subject.device))
+    if "full" in with_sinks.plans:  # unless the spec has a retention of its own
+        for program in _attending(with_sinks, list(with_sinks.layers("full"))):
+            run(with_sinks, "full", program)
+
+
+def _layers_deep(subject: Subject) -> None:
+    """The layers of a model as deep as real ones are right too."""
+    subject.kinds()
+    if "deep" not in subject.plans:
+        raise SkipTest("the policy serves no model of full-attention layers")
+    run(subject, "deep", [("update", subject.long), ("steps", 1), ("crop", 1), ("steps", 1)])
+
+
+CHECKS |= {"attention.fused": _attention_fused, "layers.deep": _layers_deep}

@@ -12,7 +12,7 @@ import kvplugins
 from . import _verdicts as verdicts
 from ._model import Answer, feed
 from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token
-from ._subject import HEADS, Failure, Subject, bound, explain, sealing
+from ._subject import HEADS, Failure, Subject, bound, explain, max_length, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
 Program = Sequence[tuple[Any, ...]]
@@ -64,11 +64,15 @@ class Driver:
         self._oracle.gain = gain
 
     def mode(self, *modes: str) -> None:
-        """Any of: inference, grad, attend (try fused attention), spoil (overwrite inputs), watch (sealed tokens)."""
+        """Any of: inference, grad, attend (try fused attention), spoil (overwrite inputs), watch (sealed tokens),
+        read (compare with what the part says it holds), seeded (watch torch's random state)."""
         self._modes = set(modes)
 
     def twin(self, difference: str) -> None:
-        """Feed a new cache too, and expect the same from it. It gets other `rows`, other `padding`, or the `same`."""
+        """Feed a new cache too, and expect the same from it.
+
+        It gets other `rows`, other `padding`, the `same`, or the last row `alone` and without its padding.
+        """
         self._twin = difference, self._new_cache()
 
     def steps(self, count: int) -> None:
@@ -78,19 +82,18 @@ class Driver:
     def update(self, count: int) -> None:
         oracle = self._oracle
         new = oracle.new_tokens(count)
-        limit = self._cache.get_max_length() if self._cache.is_compileable else -1
-        if 0 <= limit < oracle.length + count:
-            self._expect_refusal("an overflow", self._feed, self._cache, new)
+        if (limit := max_length(self._cache)) is not None and limit < oracle.length + count:
+            self._expect_refusal("an overflow", self._feed, self._cache, oracle.rows, new)
             return
-        answers = self._feed(self._cache, new)
-        twins = (
-            self._feed(self._twin[1], [[self._for_twin(t, i) for t in row] for i, row in enumerate(new)])
-            if self._twin
-            else []
-        )
+        held = [verdicts.read(layer) for layer in self._cache.layers] if "read" in self._modes else []
+        with verdicts.random_state_kept() if "seeded" in self._modes else nullcontext():
+            answers = self._feed(self._cache, oracle.rows, new)
+        twins = self._feed_twin(new) if self._twin else []
         for index, (layer, answer) in enumerate(zip(self._layers, answers)):
             try:
                 self._check(layer, answer, new)
+                if held:
+                    verdicts.check_read(held[index], answer, oracle.length)
                 if twins:
                     self._check_twin(answer, twins[index], new)
             except AssertionError as error:
@@ -102,15 +105,22 @@ class Driver:
             row += fresh
         oracle.recorded += count * oracle.recording
 
-    def _feed(self, cache: Any, new: list[list[Token]]) -> list[Answer]:
+    def _feed(self, cache: Any, earlier: list[list[Token]], new: list[list[Token]]) -> list[Answer]:
         grad = "grad" in self._modes
         with torch.inference_mode() if "inference" in self._modes else nullcontext(), torch.set_grad_enabled(grad):
-            return feed(cache, self._oracle.rows, new, self._format, self._subject.device, grad)
+            return feed(cache, earlier, new, self._format, self._subject.device, grad)
 
-    def _for_twin(self, token: Token, row: int) -> Token:
+    def _feed_twin(self, new: list[list[Token]]) -> list[Answer]:
         assert self._twin is not None
-        differs = {"same": False, "rows": row > 0, "padding": not token.real}[self._twin[0]]
-        return Token(token.number + 77, token.gain * 50, token.real) if differs else token
+        (difference, cache), earlier = self._twin, self._oracle.rows
+        if difference == "alone":
+            return self._feed(cache, *([[token for token in rows[-1] if token.real]] for rows in (earlier, new)))
+
+        def changed(token: Token, row: int) -> Token:
+            differs = {"same": False, "rows": row > 0, "padding": not token.real}[difference]
+            return Token(token.number + 77, token.gain * 50, token.real) if differs else token
+
+        return self._feed(cache, earlier, [[changed(token, index) for token in row] for index, row in enumerate(new)])
 
     def _mask(self, new: list[list[Token]]) -> torch.Tensor:
         return torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(self._oracle.rows, new)])
@@ -136,7 +146,10 @@ class Driver:
 
     def _check_twin(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
         assert self._twin is not None
-        difference = self._twin[0]
+        if (difference := self._twin[0]) == "alone":
+            for role, a, b in zip(("keys", "values"), ours.kv or (), theirs.kv or ()):
+                expect_close(f"the {role} of a padded row, against that row alone", b, a[-1:, :, -b.shape[2] :])
+            return
         what = {"same": "in a new cache", "rows": "beside other rows", "padding": "with other padding"}[difference]
         rows = slice(1 if difference == "rows" else None)
         real = self._mask(new)[rows, ours.span[1] :]

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvplugins
 
-from ._subject import Subject
+from ._subject import Subject, max_length
 from ._verdicts import expect, expect_close
 
 _NEW_TOKENS = 5
@@ -74,8 +74,8 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
         except kvplugins.KVPluginsError as refusal:
             raise SkipTest(str(refusal)) from None
         length = min(subject.long + 4, _LONGEST_PROMPT)
-        empty = kvplugins.make_cache(model, subject.spec)
-        if empty.is_compileable and empty.get_max_length() < length + 2 * _NEW_TOKENS:
+        limit = max_length(kvplugins.make_cache(model, subject.spec))
+        if limit is not None and limit < length + 2 * _NEW_TOKENS:
             raise SkipTest(f"max_length is below the {length + 2 * _NEW_TOKENS} tokens of this check")
         ids = torch.randint(3, 12, (2, length), generator=torch.Generator().manual_seed(0)).to(subject.device)
         ids[1, :3] = 0

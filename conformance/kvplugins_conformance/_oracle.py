@@ -1,7 +1,8 @@
 """The oracle: a plain list of tokens for each row, and what each part should hold given that list."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ def _table(salt: int, *shape: int) -> Tensor:
     return table
 
 
-def _contents(tokens: list[Token], salt: int, *shape: int) -> Tensor:
+def _contents(tokens: Sequence[Token], salt: int, *shape: int) -> Tensor:
     numbers, gains, _ = zip(*tokens) if tokens else ((), (), ())
     contents = _table(salt, *shape)[torch.tensor(numbers, dtype=torch.long) % _VOCABULARY]
     return contents * torch.tensor(gains).view(-1, *[1] * len(shape))
@@ -53,10 +54,15 @@ class Format:
 
     def contents(self, tokens: list[Token]) -> tuple[Tensor, Tensor]:
         """One row's keys and values, `[heads, tokens, dim]`."""
-        return (
-            _contents(tokens, 1, HEADS, self.key_dim).to(getattr(torch, self.keys)).transpose(0, 1),
-            _contents(tokens, 2, HEADS, self.value_dim).to(getattr(torch, self.values)).transpose(0, 1),
-        )
+        return _keys_and_values(self, tuple(tokens))
+
+
+@lru_cache(maxsize=16)  # every layer and head asks for the same
+def _keys_and_values(form: Format, tokens: tuple[Token, ...]) -> tuple[Tensor, Tensor]:
+    return (
+        _contents(tokens, 1, HEADS, form.key_dim).to(getattr(torch, form.keys)).transpose(0, 1),
+        _contents(tokens, 2, HEADS, form.value_dim).to(getattr(torch, form.values)).transpose(0, 1),
+    )
 
 
 def features(tokens: list[Token]) -> Tensor:

@@ -2,6 +2,8 @@
 
 import traceback
 from collections.abc import Iterator
+from dataclasses import is_dataclass
+from functools import cache
 from typing import Any
 from unittest import SkipTest
 
@@ -18,6 +20,7 @@ _KINDS = {
     "sliding": ["sliding_attention", "full_attention"],
     "hybrid": ["linear_attention", "hybrid"],
     "indexed": ["indexed_attention"],
+    "deep": ["full_attention"] * 24,
 }
 
 
@@ -46,6 +49,24 @@ def bound(layer: Any) -> int | None:
     return window.size - 1 + window.sinks if window and window.size else None
 
 
+def max_length(cache: Any) -> int | None:
+    """The most tokens that all the layers of a cache can see."""
+    parts = [layer.parts["kv"] for layer in cache.layers if "kv" in layer.parts]
+    return min((part.max_length for part in parts if part.max_length is not None), default=None)
+
+
+@cache
+def _config(kind: str, window: int) -> Any:
+    config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=32, num_attention_heads=HEADS)
+    config.layer_types, config.sliding_window = _KINDS[kind], window
+    return config
+
+
+def _choices(layer: Any) -> tuple[object, ...]:
+    policies = layer.codec, layer.retention, layer.placement, *layer.parts
+    return tuple((type(policy), is_dataclass(policy) and repr(policy)) for policy in policies)
+
+
 class Subject:
     def __init__(self, spec: str, device: str) -> None:
         self.spec, self.device = spec, torch.device(device)
@@ -63,9 +84,7 @@ class Subject:
         """A length past every boundary."""
 
     def config(self, kind: str) -> Any:
-        config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=32, num_attention_heads=HEADS)
-        config.layer_types, config.sliding_window = _KINDS[kind], self._window
-        return config
+        return _config(kind, self._window)
 
     def _plan(self) -> None:
         for kind in _KINDS:
@@ -80,11 +99,13 @@ class Subject:
         kvplugins.make_cache(self.config(next(iter(self.plans))), self.spec)
 
     def kinds(self) -> list[str]:
-        """The kinds of model that the spec serves."""
+        """The kinds of model that the spec serves. The deep one is slow, so it needs a choice that no other has."""
         if not self.plans and isinstance(self._errors[0].__cause__, ImportError):
             raise SkipTest(str(self._errors[0]))
         self.check_usable()
-        return list(self.plans)
+        shallow = [kind for kind in self.plans if kind != "deep"]
+        known = {_choices(layer) for kind in shallow for layer in self.layers(kind)}
+        return shallow if all(_choices(layer) in known for layer in self.layers("deep")) else list(self.plans)
 
     def layers(self, kind: str | None = None) -> Iterator[Any]:
         for name, plan in self.plans.items():

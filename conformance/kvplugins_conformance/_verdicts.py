@@ -1,9 +1,12 @@
 """Compares what a cache answered with the oracle. Each function raises an `AssertionError` that says what differs."""
 
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -161,30 +164,66 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
     causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
     visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)
     additive = torch.zeros(visible.shape, dtype=keys.dtype, device=keys.device).masked_fill(~visible, -torch.inf)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    for name, given in {"a boolean": visible, "an additive": additive, "no": None}.items():
-        if given is not None or mask.all():
-            found = attend(query, keys, values, given, scale=0.3, enable_gqa=True)
-            truth = attend(query, keys.clone(), values.clone(), given, scale=0.3, enable_gqa=True)
-            expect_equal("the dtype of attention", truth.dtype, found.dtype)
-            expect_close(f"attention with {name} mask", truth, found, 1e-3 if keys.dtype == torch.float32 else 8e-2)
+    by_head = visible & (torch.rand(3 * HEADS, queries, length, generator=generator) < 0.7).to(keys.device)
+    blind = visible.clone()
+    blind[-1, :, 0] = False
+    is_float32 = keys.dtype == torch.float32
+    calls = {
+        "a boolean mask": (visible, 0.3),
+        "an additive mask": (additive, 0.3),
+        "a mask for each head": (by_head, 0.3),
+        "a query that sees nothing": (blind, 0.3),
+        **({"no mask": (None, 0.3)} if mask.all() else {}),
+        **({"scores too large for a plain exp": (visible, 8.0)} if is_float32 else {}),
+    }
+    attend, plain = torch.nn.functional.scaled_dot_product_attention, (keys.clone(), values.clone())
+    for name, (given, scale) in calls.items():
+        found, truth = (attend(query, *kv, given, scale=scale, enable_gqa=True) for kv in (answer.kv, plain))
+        expect_equal("the dtype of attention", truth.dtype, found.dtype)
+        expect_close(f"attention with {name}", truth.nan_to_num(), found, 1e-3 if is_float32 else 8e-2)
+
+
+def read(layer: Any) -> list[Tensor]:
+    """Copies of the keys and values that a layer of a cache says it holds."""
+    return [x.clone() for x in layer.parts["kv"].read() or ()] if "kv" in layer.parts else []
+
+
+def check_read(held: list[Tensor], answer: Answer, seen: int) -> None:
+    """What `read` gave before an update must be what that update returned before its new tokens."""
+    if answer.kv and seen:
+        expect(held, "read()", "the held keys and values", "None")
+        for role, found, returned in zip(("keys", "values"), held, answer.kv):
+            expect_close(f"the {role} from read()", returned[:, :, : seen - answer.span[1]], found)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        before = torch.default_generator.manual_seed(271828).get_state()
+        yield
+        expect(torch.get_rng_state().equal(before), "torch's global random state", "no change", "another state")
 
 
 def reachable_bytes(part: kvplugins.Part) -> int:
     """The storage that a part keeps alive, found by walking its attributes. Scalars and policies do not count."""
     visited: set[int] = set()
 
-    def walk(value: object) -> Iterator[Tensor]:
+    def walk(value: object) -> Iterator[tuple[int, int]]:
+        """The address and size of each storage."""
         if id(value) in visited or isinstance(value, kvplugins.Policy | type) or callable(value):
             return
         visited.add(id(value))
         if isinstance(value, Tensor):
-            yield from [value] if value.ndim else []
-        elif isinstance(value, dict | list | tuple | set):
+            storage = value.untyped_storage()
+            yield from [(storage.data_ptr(), storage.nbytes())] if value.ndim else []
+        elif isinstance(value, np.ndarray):
+            is_view = isinstance(value.base, np.ndarray | Tensor)
+            yield from walk(value.base) if is_view else [(value.ctypes.data, value.nbytes)]
+        elif isinstance(value, dict | list | tuple | set | deque):
             for item in value.values() if isinstance(value, dict) else value:
                 yield from walk(item)
         else:
             for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
                 yield from walk(getattr(value, name, None))
 
-    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in walk(part)}.values())
+    return sum(dict(walk(part)).values())

@@ -9,6 +9,7 @@ from textwrap import shorten
 from typing import Annotated
 
 import torch
+import transformers
 import typer
 
 from .._errors import KVPluginsError
@@ -40,6 +41,7 @@ def conformance(
 
     checked_device(device)
     torch.set_num_threads(1)  # the tensors are tiny
+    transformers.logging.set_verbosity_error()  # its advice on faster kernels does not concern the tiny models
     selected = cases(*specs, device=device) if specs else []
     selected += cases(device=device) if every else []
     if not (chosen := [case for case in selected if keyword in case.check]):
