@@ -53,6 +53,7 @@ INLINE void packed_rows(const int rows, const int bits, struct matrix out, struc
     for (i64 g = 0; g < groups; g++) {
         vec bias[ROWS] = {0};
         for (i64 k = 0; k < depth; k += WIDTH) {
+            __builtin_prefetch(scales + AHEAD / 2 + 4 * (g * depth + k)); /* at this pace, it covers the offsets too */
             const vec scale = load(scales, g * depth + k, depth - k, BFLOAT16);
             const vec offset = load(scales, (groups + g) * depth + k, depth - k, BFLOAT16);
             UNROLLED for (int r = 0; r < rows; r++) {
