@@ -140,7 +140,7 @@ def test_diff(run, folder, arguments, code, text):
 def test_conformance(run, install):
     install(early=BROKEN["ShiftsOneStepEarly"][0])
     code, out, _ = run("conformance", "full", "-k", "boundary")
-    assert code == 0 and "1 passed, 0 failed, 1 skipped" in out
+    assert code == 0 and "2 passed, 0 failed, 1 skipped" in out
     code, out, _ = run("conformance", "--all", "-k", "boundary.window", "--json")
     assert code == 1 and [r["spec"] for r in json.loads(out)["results"] if r["status"] == "failed"] == ["early"]
 
