@@ -97,6 +97,19 @@ class Architecture:
     """Whether every length past `rope_switch` has a rotation of its own."""
 
 
+def is_recurrent(architecture: Architecture) -> bool:
+    """Whether any layer has recurrent state. Such a layer ignores the mask of a single token."""
+    return any("state" in (layer.parts or ()) for layer in architecture.layers)
+
+
+def long_from(architecture: Architecture, real: Tensor) -> int | None:
+    """The number of columns from which the model rotates all keys anew, if these rows get that far."""
+    if not (switch := architecture.rope_switch) or not real.numel():
+        return None
+    short = int((real.cumsum(1).amax(0) <= switch).sum())
+    return short + 1 if short < real.shape[1] else None
+
+
 class Adapter(ABC):
     """Describes the models of some family.
 

@@ -12,9 +12,9 @@ from kvplugins_policies.indexed import IndexStreams
 from kvplugins_policies.kivi import Kivi
 from kvplugins_policies.linear import LinearState
 from kvplugins_policies.static import StaticKV
+from parts import Quantized, policy_for
 
 BROKEN = {}
-QUANTIZER = Kivi(bits=4, group_size=4, residual=2, exact_first=0)
 
 
 def caught_by(check):
@@ -25,33 +25,6 @@ def caught_by(check):
         return faulty
 
     return register
-
-
-def policy_for(faulty):
-    class Whole(kvplugins.PartPolicy):
-        part = (
-            "kv"
-            if issubclass(faulty, kvplugins.KVPart)
-            else "index"
-            if issubclass(faulty, kvplugins.IndexPart)
-            else "state"
-        )
-        tolerance = 0.15 if issubclass(faulty, Quantized) else 0
-        compileable = issubclass(faulty, StaticKV)
-
-        def keeps(self, layer):
-            return getattr(faulty, "window", kvplugins.Window())
-
-        def build(self, layer):
-            if issubclass(faulty, Engine):
-                return faulty(layer, QUANTIZER if self.tolerance else None, self.keeps(layer), None)
-            return faulty(32, kvplugins.Window()) if self.compileable else faulty()
-
-    return Whole
-
-
-class Quantized(Engine):
-    pass
 
 
 class Windowed(Engine):

@@ -11,6 +11,7 @@ from broken import BROKEN
 from kvplugins_conformance import cases
 from kvplugins_conformance._cases import CHECKS, Case
 from kvplugins_policies.kivi import Kivi
+from parts import policy_for
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
@@ -56,9 +57,8 @@ class OnlyDeep(Kivi):
         return self if layer.index >= 8 else None
 
 
-class Limited(kvplugins_pages.Pages):
-    def build(self, layer):
-        return type("LimitedKV", (kvplugins_pages.PagedKV,), {"max_length": 20})()
+class Limited(kvplugins_pages.PagedKV):
+    max_length = 20
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ class Limited(kvplugins_pages.Pages):
     ],
 )
 def test_unusual_policies_are_checked_and_not_blamed(install, spec, check):
-    install(deep=OnlyDeep, limited=Limited)
+    install(deep=OnlyDeep, limited=policy_for(Limited))
     assert Case(spec, check).result().status == "passed"
 
 

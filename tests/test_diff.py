@@ -9,11 +9,11 @@ from kvplugins_pages import PagedKV
 from transformers.models.llama import modeling_llama
 
 import kvplugins
-from broken import policy_for
 from kvplugins_policies.indexed import IndexStreams
 from kvplugins_policies.kernels import cpu
 from kvplugins_policies.linear import LinearState
 from models import KINDS, SMALL_KIVI, build, left_padded, tiny, tokens
+from parts import policy_for
 
 
 def place(report):

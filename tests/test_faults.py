@@ -301,3 +301,35 @@ def test_appending_copies_a_constant_amount_per_token(spec, monkeypatch):
     for _ in range(4000):
         cache.update(x, x, 0)
     assert 4000 < sum(copied) / (2 * x.numel()) < 40 * 4000
+
+
+def test_a_cache_that_generate_left_in_mid_step_is_refused_until_reset():
+    model, ids = build("llama"), tokens(9)
+    cache = kvplugins.make_cache(model)
+    with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        generate(model, ids, cache=cache)
+    for call in (lambda: generate(model, tokens(12), cache=cache), lambda: model(tokens(1), cache=cache)):
+        with pytest.raises(kvplugins.KVPluginsError, match="middle of a step"):
+            call()
+    cache.reset()
+    close(generate(model, ids, cache=cache).logits, generate(model, ids).logits)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda cache: cache.crop(-1.5),
+        lambda cache: cache.rewind(11, {}),
+        lambda cache: cache.rewind(-1, {}),
+        lambda cache: cache.rewind(2, {}),
+        lambda cache: cache.load_state(None),
+        lambda cache: cache.load_state({"0.kv.seen": 3}),
+    ],
+)
+def test_going_back_to_where_the_cache_never_was_changes_nothing(misuse):
+    cache = kvplugins.make_cache(tiny("falcon_h1"))
+    tiny("falcon_h1")(tokens(10), cache=cache)
+    before = state_of(cache)
+    with pytest.raises(kvplugins.KVPluginsError):
+        misuse(cache)
+    assert_same_state(cache, before)

@@ -260,3 +260,14 @@ def test_bad_input_leaves_the_session_as_it_was(method, arguments):
         getattr(session, method)(**{"input_ids": tokens(4, seed=1)} | arguments)
     session.logits(tokens(10))
     assert session.reused == 9
+
+
+def test_a_session_takes_a_generation_config_by_position():
+    model, ids = tiny("llama"), tokens(9)
+    config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, pad_token_id=0)
+    assert kvplugins.Session(model).generate(ids, config).equal(model.generate(ids, config))
+
+
+def test_a_models_own_state_refuses_speculation():
+    with pytest.raises(kvplugins.KVPluginsError, match="Drop the speculation"):
+        kvplugins.Session(tiny("rwkv")).generate(tokens(9), prompt_lookup_num_tokens=3)

@@ -4,19 +4,18 @@ from functools import cache
 
 import pytest
 import torch
-import transformers
 
 import kvplugins
 from kvplugins._session import splits
-from models import assert_same_state, build, close, generate, left_padded, long_rope_model, state_of, tiny, tokens
+from models import build, close, generate, left_padded, long_rope_model, tiny, tokens
 
 MAMBAS = ["mamba", "falcon_mamba", "mamba2"]
 
 
 @cache
-def loud(name, **changes):
+def loud(name):
     """With default weights, a tiny model's logits hardly depend on earlier tokens."""
-    model = build(name, **changes)
+    model = build(name)
     for weight in model.parameters():
         if weight.ndim > 1:
             weight.data *= 5
@@ -60,10 +59,10 @@ def test_a_last_column_with_padding_is_not_fed_alone(name):
 
 
 def test_index_streams_see_the_padding_of_direct_forward_calls():
-    model, mask = loud("deepseek_v32"), left_padded([14, 6])[1]
+    model, mask = loud("deepseek_v32"), left_padded([14, 11])[1]  # one block holds padding and a real token
 
     def logits(pad):
-        cache = kvplugins.make_cache(model, "kivi(bits=2, residual=2, group_size=4)")
+        cache = kvplugins.make_cache(model, "kivi(bits=2, residual=2, group_size=4, exact_first=0)")
         ids = tokens(14, rows=2).masked_fill(mask == 0, pad)
         model(ids[:, :13], attention_mask=mask[:, :13], cache=cache)
         return model(ids[:, 13:], attention_mask=mask, cache=cache).logits
@@ -104,46 +103,3 @@ def test_chunks_that_would_change_the_result_are_refused():
         generate(tiny("bamba"), ids, "auto", mask=mask, prefill_chunk_size=1)
     with pytest.raises(kvplugins.KVPluginsError, match="Raise prefill_chunk_size"):
         generate(long_rope_model(), ids[:1], "auto", prefill_chunk_size=4)
-
-
-def test_a_cache_that_generate_left_in_mid_step_is_refused_until_reset():
-    model, ids = build("llama"), tokens(9)
-    cache = kvplugins.make_cache(model)
-    with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        generate(model, ids, cache=cache)
-    for call in (lambda: generate(model, tokens(12), cache=cache), lambda: model(tokens(1), cache=cache)):
-        with pytest.raises(kvplugins.KVPluginsError, match="middle of a step"):
-            call()
-    cache.reset()
-    close(generate(model, ids, cache=cache).logits, generate(model, ids).logits)
-
-
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda cache: cache.crop(-1.5),
-        lambda cache: cache.rewind(11, {}),
-        lambda cache: cache.rewind(-1, {}),
-        lambda cache: cache.rewind(2, {}),
-        lambda cache: cache.load_state(None),
-        lambda cache: cache.load_state({"0.kv.seen": 3}),
-    ],
-)
-def test_going_back_to_where_the_cache_never_was_changes_nothing(misuse):
-    cache = kvplugins.make_cache(tiny("falcon_h1"))
-    tiny("falcon_h1")(tokens(10), cache=cache)
-    before = state_of(cache)
-    with pytest.raises(kvplugins.KVPluginsError):
-        misuse(cache)
-    assert_same_state(cache, before)
-
-
-def test_a_session_takes_a_generation_config_by_position():
-    model, ids = tiny("llama"), tokens(9)
-    config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, pad_token_id=0)
-    assert kvplugins.Session(model).generate(ids, config).equal(model.generate(ids, config))
-
-
-def test_a_models_own_state_refuses_speculation():
-    with pytest.raises(kvplugins.KVPluginsError, match="Drop the speculation"):
-        kvplugins.Session(tiny("rwkv")).generate(tokens(9), prompt_lookup_num_tokens=3)

@@ -26,7 +26,6 @@ def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
             if not _run_all(subject, writer):
                 raise SkipTest(skip)
 
-        run_programs.__doc__ = writer.__doc__
         CHECKS[name] = run_programs
         return writer
 

@@ -11,7 +11,7 @@ import kvplugins
 
 from . import _verdicts as verdicts
 from ._model import Answer, feed
-from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token
+from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token, mask_of, real_tokens
 from ._subject import HEADS, Failure, Subject, bound, explain, max_length, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
@@ -114,7 +114,7 @@ class Driver:
         assert self._twin is not None
         (difference, cache), earlier = self._twin, self._oracle.rows
         if difference == "alone":
-            return self._feed(cache, *([[token for token in rows[-1] if token.real]] for rows in (earlier, new)))
+            return self._feed(cache, *([real_tokens(rows[-1])] for rows in (earlier, new)))
 
         def changed(token: Token, row: int) -> Token:
             differs = {"same": False, "rows": row > 0, "padding": not token.real}[difference]
@@ -122,16 +122,13 @@ class Driver:
 
         return self._feed(cache, earlier, [[changed(token, index) for token in row] for index, row in enumerate(new)])
 
-    def _mask(self, new: list[list[Token]]) -> torch.Tensor:
-        return torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(self._oracle.rows, new)])
-
     def _check(self, layer: Any, answer: Answer, new: list[list[Token]]) -> None:
         verdicts.check_others(layer, answer, self._oracle.rows, new)
         if answer.kv is None:
             return
         if "attend" in self._modes and type(answer.kv[0]) is not torch.Tensor:
             self.fused_calls += 1
-            verdicts.check_attention(answer, self._mask(new))
+            verdicts.check_attention(answer, mask_of(self._oracle.rows, new))
         for given, side in zip(answer.inputs, zip(*(self._format.contents(row) for row in new))):
             expect_close("the inputs after the update", torch.stack(side), given)
         returned = verdicts.check_kv(layer, answer, self._oracle, new, self._format, self._cache.is_compileable)
@@ -152,7 +149,7 @@ class Driver:
             return
         what = {"same": "in a new cache", "rows": "beside other rows", "padding": "with other padding"}[difference]
         rows = slice(1 if difference == "rows" else None)
-        real = self._mask(new)[rows, ours.span[1] :]
+        real = mask_of(self._oracle.rows, new)[rows, ours.span[1] :]
         for role, a, b in zip(("keys", "values"), ours.kv or (), theirs.kv or ()):
             a, b = (x[rows, :, : real.shape[1]].cpu().transpose(1, 2)[real] for x in (a, b))
             expect_close(f"the {role}, against the same tokens {what}", b, a)

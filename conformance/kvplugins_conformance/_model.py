@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features
+from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features, mask_of
 
 
 @dataclass
@@ -28,7 +28,7 @@ def feed(
     grad: bool = False,
 ) -> list[Answer]:
     count = len(new[0])
-    mask = torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(earlier, new)], device=device)
+    mask = mask_of(earlier, new).to(device)
     cache.set_attention_mask(mask)
     answers = [Answer(cache.get_mask_sizes(count, index)) for index in range(len(cache.layers))]
     for index, (layer, answer) in enumerate(zip(cache.layers, answers)):

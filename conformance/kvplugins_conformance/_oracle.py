@@ -99,11 +99,20 @@ class Oracle:
         return [[token(row, step) for step in range(count)] for row in range(len(self.rows))]
 
 
+def real_tokens(row: list[Token]) -> list[Token]:
+    return [token for token in row if token.real]
+
+
+def mask_of(earlier: list[list[Token]], new: list[list[Token]]) -> Tensor:
+    """`[rows, earlier and new tokens]`: False for padding."""
+    return torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(earlier, new)])
+
+
 def held(row: list[Token], window: kvplugins.Window) -> list[Token]:
     """What a window holds of a row."""
     if window.size is None:
         return row
-    room, real = window.size - 1 + window.sinks, [token for token in row if token.real]
+    room, real = window.size - 1 + window.sinks, real_tokens(row)
     if len(real) > room and window.sinks:
         return real[: window.sinks] + real[len(real) - (window.size - 1) :]
     return row[max(len(row) - room, 0) :]
@@ -121,5 +130,5 @@ def recurrent_state(row: list[Token]) -> Tensor:
 
 def stream(row: list[Token], group: int) -> Tensor:
     """`[entries, features]`: the sum of each complete group of real tokens."""
-    real = [token for token in row if token.real]
+    real = real_tokens(row)
     return features(real[: len(real) // group * group]).view(-1, group, FEATURES).sum(1)

@@ -45,8 +45,7 @@ def bound(layer: Any) -> int | None:
     """The most tokens that a planned layer holds between updates, if it evicts any."""
     if isinstance(layer.retention, kvplugins.Retention):
         return layer.retention.budget
-    window = layer.retention
-    return window.size - 1 + window.sinks if window and window.size else None
+    return layer.retention.held if layer.retention else None
 
 
 def max_length(cache: Any) -> int | None:

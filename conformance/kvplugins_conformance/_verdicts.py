@@ -14,7 +14,7 @@ import kvplugins
 
 from . import _oracle
 from ._model import Answer
-from ._oracle import Format, Oracle, Token
+from ._oracle import Format, Oracle, Token, real_tokens
 from ._subject import HEADS, sealing
 
 
@@ -36,10 +36,6 @@ def expect_close(what: str, expected: Tensor, found: Tensor, tolerance: float = 
 
 def _brief(tokens: list[Token]) -> str:
     return str(tokens) if len(tokens) <= 14 else f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-6:])[1:]} ({len(tokens)})"
-
-
-def _real(tokens: list[Token]) -> list[Token]:
-    return [token for token in tokens if token.real]
 
 
 def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[Token]:
@@ -79,10 +75,9 @@ def check_kv(
             try:
                 lossy = _check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
             except AssertionError as error:
-                cause, seen = str(error), _nearest(found[row, head], earlier + fresh, form, head)
-                if _real(seen) != _real(tokens) and _real(_nearest(truth, earlier + fresh, form, head)) == _real(
-                    tokens
-                ):
+                cause = str(error)
+                seen, recognized = (_nearest(x, earlier + fresh, form, head) for x in (found[row, head], truth))
+                if real_tokens(seen) != real_tokens(tokens) == real_tokens(recognized):
                     cause = f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}\n{cause}"
                 raise AssertionError(f"row {row}, head {head}: {cause}") from None
             changed.append((row, head, tokens, lossy, found[row, head]))
@@ -91,7 +86,7 @@ def check_kv(
 
 def _chosen(found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int) -> list[Token]:
     """The tokens that a score kept, which must be in order, and real wherever the mask says so."""
-    kept, real = len(found) - len(fresh), _real(earlier)
+    kept, real = len(found) - len(fresh), real_tokens(earlier)
     padding = max(kept - len(real), 0)
     tokens = _nearest(found[padding:kept], real, form, head)
     places = {token: place for place, token in enumerate(real)}
@@ -111,7 +106,7 @@ def _check_tokens(
     may_differ = earlier if layer.tolerance else []
     if codec := sealing(layer):  # a crop can leave fewer than `residual` exact tokens
         may_differ = may_differ[: max(len(earlier) - codec.residual, oracle.cropped_to)]
-        may_differ = _real(may_differ)[codec.exact_first :]
+        may_differ = real_tokens(may_differ)[codec.exact_first :]
     allowed = set(may_differ)
     if wrong := [token for token, differs in zip(tokens, lossy.tolist()) if differs and token not in allowed]:
         why = "they are new, first or latest tokens" if layer.tolerance else "the policy declares no tolerance"

@@ -9,9 +9,10 @@ import typer
 
 from .._errors import KVPluginsError
 from .._options import default_of, fields_of
-from .._plan import Plan, build_parts, layer_bytes
+from .._plan import Plan, layer_bytes
 from .._registry import Claim, registry
 from ..hf import build
+from ..hf.stack import LayerStack
 from .loading import AsJson, Dtype, Model, Spec, load_config
 from .terminal import show, show_json, show_table, size
 
@@ -105,8 +106,7 @@ def plan(
 def _overflow(planned: Plan, tokens: int) -> list[str]:
     """A note, if the cache could not hold `tokens`."""
     try:
-        parts = [build_parts(layer).get("kv") for layer in planned.layers]
+        limit = LayerStack(planned).length_limit
     except KVPluginsError:  # it leaves its length to generate
         return []
-    limit = min((part.max_length for part in parts if part and part.max_length), default=tokens)
-    return [f"{tokens:,} tokens do not fit: max_length is {limit:,}."] if limit < tokens else []
+    return [f"{tokens:,} tokens do not fit: max_length is {limit:,}."] if limit and limit < tokens else []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._architecture import long_from
 from .._errors import KVPluginsError
 from .._parts import storage_bytes
 from .._plan import Plan
@@ -16,7 +17,7 @@ from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
 from . import arguments, file
 from .prefix import PADDING, Prefix, common_length
-from .splits import Splits, long_from
+from .splits import Splits
 
 _MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
 
@@ -42,7 +43,6 @@ class Session:
             raise KVPluginsError(f"A session cannot serve {type(model).__name__}: {obstacle}. Call model.generate.")
         carrier = architecture.carrier
         self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build.build_cache(self._plan))
-        self._recurrent = any("state" in layer.parts for layer in self._prefix.cache.layers)
         self._reused = 0
 
     @property
@@ -154,7 +154,7 @@ class Session:
 
         Returns the tokens as the prefix would hold them.
         """
-        prefix, splits = self._prefix, Splits(self._plan.architecture, self._recurrent, mask)
+        prefix, splits = self._prefix, Splits(self._plan.architecture, mask)
         prefix.cache.check_attention_mask(mask)
         prefix.cache.check_room(ids.shape[1])
         prefix.recover()

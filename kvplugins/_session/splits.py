@@ -4,25 +4,18 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from .._architecture import Architecture
+from .._architecture import Architecture, is_recurrent, long_from
 from .._errors import KVPluginsError
 
 CHUNK_TOKENS = 2048  # bounds the activations of a long prefill
 
 
-def long_from(architecture: Architecture, real: Tensor) -> int | None:
-    """The number of columns from which the model rotates all keys anew, if these rows get that far."""
-    if not (switch := architecture.rope_switch) or not real.numel():
-        return None
-    short = int((real.cumsum(1).amax(0) <= switch).sum())
-    return short + 1 if short < real.shape[1] else None
-
-
 class Splits:
     """The rules for one call, whose padding `mask` gives."""
 
-    def __init__(self, architecture: Architecture, recurrent: bool, mask: Tensor) -> None:
+    def __init__(self, architecture: Architecture, mask: Tensor) -> None:
         self._restarts = any(layer.scan == "restarts" for layer in architecture.layers)
+        recurrent = is_recurrent(architecture) or architecture.carrier is not None
         # Recurrent layers ignore the mask of a single token, so these columns must go with others.
         self._never_alone = (mask == 0).any(0).cpu() & recurrent
         self.long_from = long_from(architecture, mask)

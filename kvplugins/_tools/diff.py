@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .._architecture import is_recurrent
 from .._errors import KVPluginsError
 from .._plan import Plan
 from .._planner import make_plan
@@ -147,8 +148,7 @@ def diff(
             notes.append("The model is in training mode, where dropout makes runs differ. Call model.eval().")
         if model.dtype.itemsize == 2:
             notes.append("Rounding to 16 bits can explain a small difference. Use float32 to rule that out.")
-        is_recurrent = any("state" in (layer.parts or ()) for layer in architecture.layers)
-        if mode == "steps" and is_recurrent and not mask[found.divergence.row].all():
+        if mode == "steps" and is_recurrent(architecture) and not mask[found.divergence.row].all():
             notes.append("Recurrent layers ignore the mask of a single token, so padded rows are expected to differ.")
     sides = f"{plans[0].spec}{_HOW[mode][0]} against {plans[1].spec}{_HOW[mode][1]}"
     return Report(sides, found.divergence, found.limit, errors, "\n".join(filter(None, notes)) or None)

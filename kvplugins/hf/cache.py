@@ -25,8 +25,7 @@ class PluginCache(LayerStack, DynamicCache):
         LayerStack.__init__(self, plan)
         self._compileable = bool(self.layers) and all(layer.is_compileable for layer in self.layers)
         self._restarts = any(layer.layer.scan == "restarts" for layer in plan.layers)
-        parts = {part for layer in plan.layers for part in layer.layer.parts or ()}
-        self.is_recurrent, self.is_recurrent_only = "state" in parts, parts == {"state"}
+        self.is_recurrent_only = {part for layer in plan.layers for part in layer.layer.parts or ()} == {"state"}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.plan.spec!r}, layers={len(self.layers)})"
@@ -97,7 +96,7 @@ class PluginCache(LayerStack, DynamicCache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """Models call this before their first layer runs, so it is also where a step can be refused whole."""
         self.check_whole()
-        if self._limit is not None and not self._compileable:  # a compiled graph cannot branch on the length
+        if self.length_limit is not None and not self._compileable:  # a compiled graph cannot branch on the length
             self.check_room(self.get_seq_length() + query_length)
         if self._restarts and query_length > 1 and self.get_seq_length():
             raise KVPluginsError(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.generation.configuration_utils import GenerationMode
 
+from .._architecture import is_recurrent, long_from
 from .._errors import KVPluginsError
 from .._planner import make_plan
 from .._spec import PREFIX, parse
@@ -198,17 +199,16 @@ def _ready(
 def _check_chunks(cache: PluginCache, size: int, mask: Any, length: int) -> None:
     """Refuse a chunked prefill that would silently differ from a whole one."""
     seen, architecture = cache.get_seq_length(), cache.plan.architecture
-    if size == 1 and cache.is_recurrent and mask is not None and not mask[:, seen:].all():
+    if size == 1 and is_recurrent(architecture) and mask is not None and not mask[:, seen:].all():
         raise KVPluginsError(
             "Recurrent layers ignore the mask of a single token, so a padded batch needs a prefill_chunk_size above 1."
         )
-    if (switch := architecture.rope_switch) and not architecture.rope_drifts:
-        first, whole = (n if mask is None else int(mask[:, :n].sum(1).max()) for n in (seen + size, length))
-        if first <= switch < whole:
-            raise KVPluginsError(
-                f"This model rotates all keys anew past {switch} tokens, which the first chunk does not reach. "
-                "Raise prefill_chunk_size, or use kvplugins.Session."
-            )
+    long = long_from(architecture, torch.ones(1, length) if mask is None else mask)
+    if long and seen + size < long and not architecture.rope_drifts:
+        raise KVPluginsError(
+            f"This model rotates all keys anew past {architecture.rope_switch} tokens, which the first chunk does not "
+            "reach. Raise prefill_chunk_size, or use kvplugins.Session."
+        )
 
 
 def prepare_inputs(prepare: Function) -> Function:

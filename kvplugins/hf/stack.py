@@ -34,7 +34,7 @@ class LayerStack:
         """How often the model has made the cache start again."""
         self._rows = -1
         self._real: Tensor | None = None
-        self._limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
+        self.length_limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
         self._placed = any(layer.placement for layer in plan.layers)
         self._needs_left_padding = any(
             isinstance(kept := layer.retention, Retention) or (isinstance(kept, Window) and kept.sinks > 0)
@@ -74,9 +74,9 @@ class LayerStack:
         return layer.get_seq_length() if layer else 0
 
     def check_room(self, length: int) -> None:
-        if self._limit is not None and length > self._limit:
+        if self.length_limit is not None and length > self.length_limit:
             raise KVPluginsError(
-                f"This needs room for {length} tokens, but the cache has max_length={self._limit}. "
+                f"This needs room for {length} tokens, but the cache has max_length={self.length_limit}. "
                 "Raise max_length, or shorten the input or max_new_tokens."
             )
 
