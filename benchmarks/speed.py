@@ -1,5 +1,6 @@
 """Decode and prefill time beside the stock caches, interleaved in one run. docs/performance.md has the figures."""
 
+from itertools import permutations
 from statistics import mean, median
 
 import torch
@@ -38,14 +39,15 @@ def short(options):
 
 
 def prefill(options):
-    """2,000 tokens, float32, best of 5"""
+    """2,000 tokens, float32; the median of 24 rounds, each in another order"""
     model = load(torch.float32, options.device)
     ids, times = random_ids(model, 2000), {name: [] for name in [DYNAMIC, *OURS]}
-    for _ in range(5):
-        for name in times:
+    for order in permutations(times):
+        for name in order:
             times[name].append(measure.seconds(model.device, feed, model, maker(model, name)(2000), ids, None, 2000))
     for name in times:
-        print(f"{name:20} {min(times[name]):.2f} s  {min(times[name]) / min(times[DYNAMIC]):.3f}x")
+        ratio = median(ours / stock for ours, stock in zip(times[name], times[DYNAMIC]))
+        print(f"{name:20} {median(times[name]):.2f} s  {ratio:.3f}x")
 
 
 def batch(options):
