@@ -1,29 +1,17 @@
-"""The saved sessions in data/sessions. As a script, it writes those of the current format that are missing."""
+"""Models and tokens that no release of torch or transformers changes, for comparing with the files in data/."""
 
 import zlib
 from pathlib import Path
 
 import torch
 
-import kvplugins
-from kvplugins._session.file import VERSION
 from models import build
 
-FOLDER = Path(__file__).parent / "data" / "sessions"
-IDS = (torch.arange(20) * 37 % 90 + 4).unsqueeze(0)
-SAVED_TOKENS = 16
-CASES = {
-    "packed": ("mistral", "kivi(bits=8, group_size=2, residual=2)", {"num_hidden_layers": 1}),
-    "static": ("llama", "static(max_length=32)", {"num_hidden_layers": 1}),
-    "state": ("mamba2", "auto", {"num_hidden_layers": 1}),
-    "index": ("deepseek_v4", "auto", {}),
-    "carried": ("rwkv", "auto", {"num_hidden_layers": 2}),
-}
+DATA = Path(__file__).parent / "data"
 
 
-def model_for(case):
-    """A model whose weights follow from their shapes alone, so no release of torch or transformers changes them."""
-    name, _, changes = CASES[case]
+def fixed_model(name, **changes):
+    """A model whose weights follow from their shapes alone."""
     model = build(name, **changes)
     for weight in model.parameters():
         steps = torch.arange(weight.numel()) + zlib.crc32(str(list(weight.shape)).encode()) % 1000
@@ -32,10 +20,11 @@ def model_for(case):
     return model
 
 
-if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for case, (_, spec, _) in CASES.items():
-        if not (path := FOLDER / f"v{VERSION}-{case}.safetensors").exists():
-            session = kvplugins.Session(model_for(case), spec)
-            session.logits(IDS[:, :SAVED_TOKENS])
-            session.save(path)
+def fixed_tokens(length, padding=(0,), branch_at=None):
+    """Ids and their mask, with a row for each amount of left `padding`. From `branch_at` on, the tokens are others."""
+    columns, rows = torch.arange(length), torch.arange(len(padding)).unsqueeze(1)
+    ids = columns * 37 + rows * 11
+    if branch_at is not None:
+        ids += 45 * (columns >= branch_at)
+    mask = (columns >= torch.tensor(padding).unsqueeze(1)).long()
+    return (ids % 90 + 4) * mask, mask

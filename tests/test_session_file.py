@@ -7,7 +7,6 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-import fixtures
 import kvplugins
 from kvplugins._session import file
 from models import SMALL_KIVI, build, close, left_padded, tiny, tokens
@@ -73,16 +72,6 @@ def test_packed_codes_stay_packed(tmp_path):
         session.save(tmp_path / "session")
         sizes.append((tmp_path / "session").stat().st_size)
     assert sizes[1] < sizes[0] / 5
-
-
-@pytest.mark.parametrize("path", sorted(fixtures.FOLDER.iterdir()), ids=lambda path: path.stem)
-def test_files_of_every_released_format_open(path):
-    model = fixtures.model_for(path.stem.split("-")[1])
-    session = kvplugins.Session.load(path, model)
-    for length, reused in ((20, 16), (16, 15)):
-        ids = fixtures.IDS[:, :length]
-        close(session.logits(ids), model(ids, use_cache=False).logits[:, -1], 0.03 if "packed" in path.stem else 1e-4)
-        assert session.reused == reused
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
