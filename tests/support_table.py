@@ -1,10 +1,12 @@
 """Runs the policies on every tiny architecture. As a script, it rewrites the table in docs/supported-models.md."""
 
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicLayer
 
 import kvplugins
 from kvplugins_policies.kernels import cpu
@@ -12,11 +14,63 @@ from models import CONFIGS, SMALL_KIVI, build, close, generate, tokens
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-models.md"
 HEADER = "| Model type | Layers | `auto` | `kivi` | Fused | `static` | Forced window |\n|---|---|---|---|---|---|---|\n"
+WINDOW, SINKS = 3, 1
+
+
+def own_tokens(cache):
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def median_error(found, expected):
+    """Of the vectors along the last axis, relative. Rounding may give a token another expert, so not the largest."""
+    assert found.shape == expected.shape
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)).median()
+
+
+@contextmanager
+def stock_window(model):
+    """In decode steps, the stock cache's full-attention layers show only their sinks and their latest tokens."""
+    update, get_mask_sizes, caches = DynamicLayer.update, DynamicLayer.get_mask_sizes, []
+
+    def hides_tokens(layer):
+        is_main = any(layer is other for other in own_tokens(caches[-1]).layers)  # BLT has further caches inside
+        return is_main and layer.get_seq_length() >= SINKS + WINDOW
+
+    def windowed_update(layer, *args, **kwargs):
+        hides, held = hides_tokens(layer), update(layer, *args, **kwargs)
+        return tuple(torch.cat([x[:, :, :SINKS], x[:, :, -WINDOW:]], 2) for x in held) if hides else held
+
+    def windowed_mask_sizes(layer, query_length):
+        length, offset = get_mask_sizes(layer, query_length)
+        return (SINKS + WINDOW, length - SINKS - WINDOW) if hides_tokens(layer) else (length, offset)
+
+    with (
+        model.register_forward_pre_hook(lambda _, args, kwargs: caches.append(kwargs["cache"]), with_kwargs=True),
+        mock.patch.multiple(DynamicLayer, update=windowed_update, get_mask_sizes=windowed_mask_sizes),
+    ):
+        yield
+
+
+def check_kivi(kivi, stock):
+    """Every layer is quantized, and its keys and values, like the logits, are stock's within what 8 bits lose."""
+    cache = own_tokens(kivi.cache)
+    state = cache.state()
+    for index, (ours, theirs) in enumerate(zip(cache.layers, own_tokens(stock.cache).layers, strict=True)):
+        if getattr(theirs, "keys", None) is not None:
+            assert state[f"{index}.kv.keys.blocks.codes"].numel()
+            assert theirs.keys.any(), "keys of zero would hide any error"
+            assert median_error(ours.keys, theirs.keys) < 0.02, f"the keys of layer {index}"
+            assert median_error(ours.values, theirs.values) < 0.02, f"the values of layer {index}"
+    picks_tokens = any("index" in layer.parts for layer in cache.layers)  # rounding may make it pick others
+    assert median_error(kivi.logits[:, 1:], stock.logits[:, 1:]) < (0.15 if picks_tokens else 0.03), "the logits"
 
 
 def row(name):
     """The table's row for an architecture. It raises if a policy neither works nor refuses."""
     model, ids = build(name), tokens(13, rows=2)
+    for weight_name, weight in model.named_parameters():
+        if weight_name.endswith("qk_norm.temp"):  # ZAYA multiplies its keys by this, and starts it at zero
+            weight.data.fill_(1)
     stock = generate(model, ids, new=6, use_cache=True)
 
     def replay(step_ids, scores):
@@ -24,31 +78,36 @@ def row(name):
         forced = stock.sequences[:, step_ids.shape[1], None]
         return torch.full_like(scores, -torch.inf).scatter(1, forced, 0.0)
 
-    def run(spec):
+    def run(spec, new=6):
         try:
             kvplugins.plan(model, spec)
         except kvplugins.KVPluginsError:
             return None
-        return generate(model, ids, spec, new=6, logits_processor=[replay])
+        return generate(model, ids, spec, new, logits_processor=[replay])
 
-    auto, static, window = run("auto"), run("static"), run("sliding(window=5, sinks=1)")
+    auto, static = run("auto"), run("static")
     with mock.patch.object(cpu, "attend", wraps=cpu.attend) as kernel:
         kivi = run(SMALL_KIVI.replace("(", "(exact_first=0, "))
     for exact in filter(None, (auto, static)):
         close(exact.logits, stock.logits)
-    assert window is None or window.logits.isfinite().all()
 
     takes_cache = kvplugins.plan(model).architecture.takes_cache
-    layers = getattr(stock.cache, "self_attention_cache", stock.cache).layers if takes_cache else []
-    stock_keys = [getattr(layer, "keys", None) for layer in layers]
-    assert (kivi is not None) == any(keys is not None for keys in stock_keys)
+    layers = own_tokens(stock.cache).layers if takes_cache else []
+    assert (kivi is not None) == any(getattr(layer, "keys", None) is not None for layer in layers)
     if kivi:
-        state = getattr(kivi.cache, "self_attention_cache", kivi.cache).state()
-        for index, keys in enumerate(stock_keys):
-            assert keys is None or state[f"{index}.kv.keys.blocks.codes"].numel()
-        assert (kivi.logits - stock.logits).abs().median() < 0.1 * stock.logits.std()
+        check_kivi(kivi, stock)
         assert not kivi.logits.equal(auto.logits)
-    forces = window is not None and "forced" in str(kvplugins.plan(model, "sliding(window=5)"))
+
+    steps = 6 if model.config.is_encoder_decoder else 3  # a decoder that starts from one token must fill the window
+    window = run(f"sliding(window={WINDOW}, sinks={SINKS})", steps)
+    forces = window is not None and "forced" in str(kvplugins.plan(model, f"sliding(window={WINDOW})"))
+    if forces:
+        with stock_window(model):
+            close(window.logits, generate(model, ids, None, steps, use_cache=True, logits_processor=[replay]).logits)
+        assert not window.logits.allclose(stock.logits[:, :steps], atol=1e-3)
+    elif window:
+        close(window.logits, stock.logits[:, :steps])
+
     kinds = dict.fromkeys(layer.layer.kind.removesuffix("_attention") for layer in kvplugins.plan(model).layers)
     cells = ["yes" if works else "no" for works in (auto, kivi, kernel.called, static, forces)]
     return f"| {name} | {', '.join(kinds) or 'takes no cache'} | {' | '.join(cells)} |\n"

@@ -12,15 +12,34 @@ from models import KINDS, SMALL_KIVI, close, generate, left_padded, tiny, tokens
 PROMPT = torch.cat([tokens(3, seed=1), tokens(4).repeat(1, 3)], 1)
 TAKING_EMBEDDINGS = {"mamba2": "mamba2", "hybrid": "zaya", "compressed": None}
 STATIC = ("full", "sliding", "chunked", "shared", "latent", "mamba2", "delta", "conv", "hybrid", "mamba1")
+# These pick experts or tokens by rank, so a little rounding can change a few steps altogether.
+PICKING = ("llama4_text", "deepseek_v3", "deepseek_v32", "deepseek_v4", "jamba", "zaya")
 
 
-def continued(model, spec):
-    first = generate(model, PROMPT, spec.replace("static", "static(max_length=40)") if spec else None, new=3)
-    return generate(model, torch.cat([first.sequences, tokens(3)], 1), cache=first.cache, new=3)
+def relative_errors(found, expected):
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def continued(model, spec, **more):
+    first = generate(model, PROMPT, spec.replace("static", "static(max_length=40)") if spec else None, new=3, **more)
+    return generate(model, torch.cat([first.sequences, tokens(3)], 1), cache=first.cache, new=3, **more)
 
 
 def plain(**options):
-    return lambda model, spec: generate(model, PROMPT, spec, new=5, **options)
+    return lambda model, spec, **more: generate(model, PROMPT, spec, new=5, **options, **more)
+
+
+def padded(model, spec, **more):
+    ids, mask = left_padded([13, 4, 9])
+    return generate(model, ids, spec, 4, mask, **more)
+
+
+def drafted(model, spec, **more):
+    return generate(model, PROMPT, spec, new=5, assistant_model=draft_model(), **more)
+
+
+def embedded(model, spec, **more):
+    return generate(model, None, spec, 4, inputs_embeds=model.get_input_embeddings()(PROMPT), **more)
 
 
 MODES = {
@@ -28,13 +47,27 @@ MODES = {
     "sampling": plain(do_sample=True),
     "beams": plain(num_beams=3),
     "samples": plain(do_sample=True, num_return_sequences=2),
-    "padding": lambda model, spec: generate(model, left_padded([13, 4, 9])[0], spec, 4, left_padded([13, 4, 9])[1]),
+    "padding": padded,
     "chunks": plain(prefill_chunk_size=4),
     "lookup": plain(prompt_lookup_num_tokens=3),
-    "draft": lambda model, spec: generate(model, PROMPT, spec, new=5, assistant_model=draft_model()),
-    "embeds": lambda model, spec: generate(model, None, spec, 4, inputs_embeds=model.get_input_embeddings()(PROMPT)),
+    "draft": drafted,
+    "embeds": embedded,
     "continued": continued,
 }
+
+
+class Choices:
+    """Two logits processors. A run with `replay` gets the scores of the run with `record`, so it makes its choices."""
+
+    def __init__(self):
+        self.scores = []
+
+    def record(self, ids, scores):
+        self.scores.append(scores.clone())
+        return scores
+
+    def replay(self, ids, scores):
+        return self.scores.pop(0)
 
 
 @cache
@@ -47,7 +80,7 @@ def draft_model():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_exact_policies_match_stock_and_kivi_runs(kind, attention, mode):
+def test_exact_policies_match_stock_and_kivi_stays_near(kind, attention, mode):
     name = (KINDS | TAKING_EMBEDDINGS if mode == "embeds" else KINDS)[kind]
     if name is None or (attention == "sdpa" and not tiny(name)._supports_sdpa):
         pytest.skip("transformers cannot run this")
@@ -56,14 +89,40 @@ def test_exact_policies_match_stock_and_kivi_runs(kind, attention, mode):
     stock = None if stock_is_wrong else run(model, None)
     specs = ["auto"] + ["static"] * (kind in STATIC) + ["full"] * (kind in ("sliding", "chunked", "compressed"))
     for spec in specs:
-        ours = run(model, spec)
+        choices = Choices()
+        ours = run(model, spec, logits_processor=[choices.record])
         close(ours.logits, stock.logits if stock else uncached_logits(model, ours.sequences, ours.logits.shape[1]))
         assert stock is None or ours.sequences.equal(stock.sequences)
     if name == "mamba2":  # it has no keys
         return
-    lossy = run(model, SMALL_KIVI)
-    assert lossy.logits.shape == ours.logits.shape and lossy.logits.isfinite().all()
+    lossy = run(model, SMALL_KIVI, logits_processor=[choices.replay])
+    assert lossy.sequences.equal(ours.sequences) and lossy.logits.isfinite().all()
+    errors = relative_errors(lossy.logits, ours.logits)
+    if name in PICKING:
+        assert errors[:, 1:].median() < 0.2
+    else:
+        assert errors.max() < 0.05
     assert any(name.endswith("codes") and x.numel() for name, x in lossy.cache.state().items())
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["full", "sliding", "hybrid"])
+def test_under_kivi_each_beam_gets_the_logits_of_its_own_tokens(kind, attention):
+    model, (ids, mask) = tiny(KINDS[kind], attention), left_padded([9, 5])
+    histories = []
+
+    def shuffle(step_ids, scores):
+        """Random scores, so that beams keep trading rows after the tokens in which they differ are sealed."""
+        histories.append(step_ids)
+        return torch.rand(scores.shape, generator=torch.Generator().manual_seed(len(histories)))
+
+    found = generate(
+        model, ids, "kivi(bits=8, residual=0, group_size=2)", 8, mask, num_beams=3, logits_processor=[shuffle]
+    )
+    for step, history in enumerate(histories):
+        real = torch.nn.functional.pad(mask.repeat_interleave(3, 0), (0, step), value=1)
+        expected = generate(model, history, None, 1, real).logits[:, 0]
+        assert relative_errors(found.logits[:, step], expected).max() < 0.05
 
 
 @pytest.mark.parametrize(
