@@ -6,7 +6,7 @@ After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
 from ._architecture import Adapter, Architecture, Carrier, Layer
 from ._errors import KVPluginsError
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
-from ._policy import Attention, Codec, PartPolicy, Placement, Policy, Retention, Site, Stored, View, Window
+from ._policy import Attention, Codec, PartPolicy, Placement, Policy, Retention, Segment, Site, Stored, View, Window
 from ._registry import hookimpl, installed_policies
 from .hf.patches import install as _install
 
@@ -32,6 +32,7 @@ __all__ = [
     "Placement",
     "Policy",
     "Retention",
+    "Segment",
     "Session",
     "Site",
     "StatePart",

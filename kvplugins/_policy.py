@@ -1,7 +1,7 @@
 """The classes that a policy derives from, and the context objects that the host hands to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -60,6 +60,21 @@ class Stored:
     """`[batch, heads, first tokens, dim]`: each row's first real tokens. See `Attention.first_columns`."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Segment:
+    """A run of stored tokens that never changes. Forks and rows share it.
+
+    It is the same object from step to step while the run lasts, so it can be a key of a `WeakKeyDictionary`.
+    """
+
+    keys: Mapping[str, Tensor]
+    """If `sealed`, what `encode` returned. Otherwise `{"tokens": x}`, with x as `[stored rows, heads, tokens, dim]`."""
+    values: Mapping[str, Tensor]
+    sealed: bool
+    rows: tuple[int, ...] | None = None
+    """The stored row that each row of the batch reads. None if each reads its own."""
+
+
 @dataclass(slots=True, kw_only=True)
 class Attention:
     """One call of scaled dot-product attention over a layer's stored tokens, which are its `length` columns."""
@@ -76,6 +91,12 @@ class Attention:
     """Tokens at the start of the first block that a window has passed. They are not columns."""
     first_columns: Tensor | None
     """int64 `[batch or 1, heads or 1, first tokens]`: the column that each first token replaces, if it is in range."""
+    segments: Sequence[Segment] = ()
+    """The tokens before the tail, oldest first and sealed before exact. With any, `Stored.blocks` is empty."""
+    softcap: float | None = None
+    """Each scaled score becomes `softcap * tanh(score / softcap)`, before the mask."""
+    sink_logits: Tensor | None = None
+    """Learned sinks: one more score in each softmax, with no value. Broadcasts to `[batch, query heads, queries]`."""
 
 
 class Codec(Policy, ABC):
@@ -107,6 +128,13 @@ class Codec(Policy, ABC):
     def attend(self, attention: Attention) -> Tensor | None:
         """Attend without decoding: `[batch, query heads, queries, value dim]`. None lets the host decode instead."""
         return None
+
+    def understands(self, layer: Layer) -> Collection[str]:
+        """Which of the fields `segments`, `softcap` and `sink_logits` `attend` reads. It is never given the others.
+
+        A subclass that overrides `attend` must override this too, or it is taken to understand none.
+        """
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
