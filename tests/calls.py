@@ -1,6 +1,8 @@
 """Random calls of the attention kernels."""
 
 import random
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
@@ -64,6 +66,104 @@ def random_call(seed, device="cpu", small=False):
         first_columns=columns,
     )
     return call, packing
+
+
+def random_cpu_call(seed):
+    """A call that may also have what only the C kernel reads: segments, a softcap and sinks, and eager's mask."""
+    call, packing = random_call(seed)
+    rng = random.Random(f"cpu {seed}")
+    if rng.random() < 0.75:
+        call = cut(call, seed)
+        call.segments = [with_random_rows(part, rng) if rng.random() < 0.5 else part for part in call.segments]
+    call.softcap = rng.choice([None, None, 0.5, 50.0])
+    if rng.random() < 0.5:
+        rows, heads, queries, _ = call.query.shape
+        sinks = 3 * torch.randn(rng.choice([(), (heads, 1), (1, heads, 1), (rows, heads, queries)]))
+        sinks = sinks.masked_fill(torch.rand(sinks.shape) < 0.2, -torch.inf)
+        call.sink_logits = torch.nn.Parameter(sinks.to(rng.choice([*DTYPES, torch.float64])))
+    if call.mask is not None and call.mask.dtype == torch.bool and rng.random() < 0.5:
+        call.mask = eager_mask(call.mask, call.query.dtype)
+    return call, packing
+
+
+def eager_mask(visible, dtype):
+    return torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+
+
+def cut(call, seed):
+    """The same tokens, cut at random into segments and a tail. Each segment has allocations of its own."""
+    rng = random.Random(f"cut {seed}")
+
+    def piece(x, start, end):
+        x = x[:, :, start:end]
+        layout = rng.choice(["dense", "dense", "strided", "transposed"])
+        if layout == "strided":  # ends where its allocation does
+            return torch.cat([x[:, :, :1], x], 2)[:, :, 1:]
+        if layout == "transposed":
+            return x.mT.clone(memory_format=torch.contiguous_format).mT
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def segments(keys, values, entries, sealed):
+        ends = rng.sample(range(entries), min(entries, rng.choice([0, 1, 3, 17])))
+        return [
+            kvplugins.Segment(
+                keys={name: piece(x, start, end) for name, x in keys.items()},
+                values={name: piece(x, start, end) for name, x in values.items()},
+                sealed=sealed,
+            )
+            for start, end in pairwise(sorted({0, *ends, entries}))
+        ]
+
+    keys, values = call.keys, call.values
+    blocks, tokens = keys.blocks["codes"].shape[2] if keys.blocks else 0, keys.tail.shape[2]
+    tail_start = rng.choice([tokens, rng.randint(0, tokens)])
+    return replace(
+        call,
+        segments=segments(keys.blocks, values.blocks, blocks, sealed=True)
+        + segments({"tokens": keys.tail}, {"tokens": values.tail}, tail_start, sealed=False),
+        keys=replace(keys, blocks={}, tail=piece(keys.tail, tail_start, tokens)),
+        values=replace(values, blocks={}, tail=piece(values.tail, tail_start, tokens)),
+    )
+
+
+def with_random_rows(segment, rng):
+    """A segment of fewer or more stored rows, from which each row of the batch reads any."""
+    batch = len(next(iter(segment.keys.values())))
+    stored = rng.choices(range(batch), k=rng.choice([1, 2, 4]))
+    return replace(
+        segment,
+        keys={name: x[stored] for name, x in segment.keys.items()},
+        values={name: x[stored] for name, x in segment.values.items()},
+        rows=tuple(rng.choices(range(len(stored)), k=batch)),
+    )
+
+
+def joined(call):
+    """The same tokens without segments: every row has its own blocks and tail."""
+
+    def join(stored):
+        blocks, exact = {name: [x] for name, x in stored.blocks.items()}, []
+        for segment in call.segments:
+            rows = slice(None) if segment.rows is None else list(segment.rows)
+            for name, x in getattr(segment, stored.site.role).items():
+                runs = blocks.setdefault(name, []) if segment.sealed else exact
+                runs.append(x[rows])
+        blocks = {name: torch.cat(runs, 2) for name, runs in blocks.items()}
+        return replace(stored, blocks=blocks, tail=torch.cat([*exact, stored.tail], 2))
+
+    return replace(call, keys=join(call.keys), values=join(call.values), segments=())
+
+
+def exact_call(query, keys, values, **fields):
+    """A call on plain tensors, with a scale of 1."""
+    keys, values = (
+        kvplugins.Stored(
+            site=kvplugins.Site(role=role, layer=LAYER, width=x.shape[3], dtype=x.dtype), blocks={}, tail=x
+        )
+        for role, x in (("keys", keys), ("values", values))
+    )
+    defaults = {"mask": None, "scale": 1.0, "length": keys.tail.shape[2], "skip": 0, "first_columns": None}
+    return kvplugins.Attention(query=query, keys=keys, values=values, **defaults | fields)
 
 
 def assert_matches_reference(found, call, packing):

@@ -1,7 +1,10 @@
+import math
 import os
 import shutil
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import pytest
 import torch
 
 import kvplugins
-from calls import assert_matches_reference, random_call
+from calls import assert_matches_reference, cut, eager_mask, exact_call, joined, random_call, random_cpu_call
 from kvplugins_policies.kernels import cpu, reference
 
 LEVELS = range(len(cpu.instruction_sets())) if cpu.library() else [0]
@@ -21,9 +24,94 @@ def test_the_c_kernel_was_built():
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_attention_matches_the_reference_on_random_shapes(level):
-    for seed in range(200):
-        call, packing = random_call(seed)
+    for seed in range(150):
+        call, packing = random_cpu_call(seed)
         assert_matches_reference(cpu.attend(call, packing, level), call, packing)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_no_bit_depends_on_where_segments_end_or_which_rows_share_them(level):
+    for seed in range(200, 250):
+        call, packing = random_cpu_call(seed)
+        found, whole = cpu.attend(call, packing, level), joined(call)
+        assert found.equal(cpu.attend(whole, packing, level))
+        assert found.equal(cpu.attend(cut(whole, -seed), packing, level))
+
+
+def attenders():
+    return [reference.attend] + [lambda *args, level=level: cpu.attend(*args, level) for level in LEVELS]
+
+
+def column(*numbers):
+    """Tokens of one channel."""
+    return torch.tensor(numbers, dtype=torch.float32).view(1, 1, -1, 1)
+
+
+LOG_3 = math.log(3)
+LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.mark.parametrize("attend", attenders())
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({}, [1 / 4, 3 / 4]),
+        ({"sink_logits": torch.tensor(math.log(4))}, [1 / 8, 3 / 8]),
+        ({"sink_logits": torch.tensor(-math.inf)}, [1 / 4, 3 / 4]),
+        ({"sink_logits": torch.tensor(200.0)}, [0, 0]),
+        ({"scale": 1000.0, "softcap": math.log(9)}, [1 / 10, 9 / 10]),
+        # Neither the mask nor the sink is capped.
+        ({"scale": 1000.0, "softcap": math.log(2), "mask": torch.tensor([math.log(8), 0])}, [8 / 10, 2 / 10]),
+        ({"scale": 1000.0, "softcap": math.log(2), "sink_logits": torch.tensor(math.log(7))}, [1 / 10, 2 / 10]),
+        ({"mask": torch.tensor([LOWEST, 0])}, [0, 1]),
+        ({"mask": torch.tensor([LOWEST, LOWEST])}, [1 / 2, 1 / 2]),
+        ({"mask": torch.tensor([LOWEST, LOWEST]), "sink_logits": torch.tensor(0.0)}, [0, 0]),
+        ({"mask": torch.tensor([False, False]), "sink_logits": torch.tensor(-math.inf)}, [0, 0]),
+    ],
+)
+def test_the_weights_of_two_tokens(attend, fields, weights):
+    call = exact_call(column(1), column(0, LOG_3), torch.eye(2).view(1, 1, 2, 2), **fields)
+    assert attend(call, None).flatten().tolist() == pytest.approx(weights, abs=1e-6)
+
+
+@pytest.mark.parametrize("attend", attenders())
+def test_each_row_reads_the_stored_row_that_the_segment_names(attend):
+    stored = torch.cat([column(10, 20), column(100, 200)])
+    segment = kvplugins.Segment(keys={"tokens": 0 * stored}, values={"tokens": stored}, sealed=False, rows=(1, 0, 1))
+    tail = torch.cat([column(3), column(6), column(9)])
+    call = exact_call(tail, 0 * tail, tail, segments=[segment], length=3)
+    assert attend(call, None).flatten().tolist() == pytest.approx([303 / 3, 36 / 3, 309 / 3])
+
+
+def test_the_reference_is_torchs_attention_where_that_applies():
+    for seed in range(20):
+        call, packing = random_call(seed)
+        keys, values = (reference.columns(call, role, packing) for role in ("keys", "values"))
+        mask = call.mask if call.mask is None or call.mask.dtype == torch.bool else call.mask.float()
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            call.query.float(), keys, values, mask, scale=call.scale, enable_gqa=True
+        )
+        torch.testing.assert_close(reference.attend(call, packing), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("cap", [0.5, 5.0, 50.0, 1e6])
+def test_the_softcap_is_accurate_for_small_and_large_scores(level, cap):
+    scores = torch.logspace(-3, 1.3, 500) * torch.tensor([[1], [-1]])
+    call = exact_call(scores.view(1, 1, -1, 1), column(0, 1), torch.eye(2).view(1, 1, 2, 2), softcap=cap)
+    weights = cpu.attend(call, None, level).double().view(2, -1, 2)
+    capped = (weights[..., 1] / weights[..., 0]).log()
+    torch.testing.assert_close(capped, cap * (scores.double() / cap).tanh(), atol=5e-7, rtol=5e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_eager_mask_hides_as_a_boolean_one_does_and_a_hidden_row_stays_finite(dtype):
+    query, keys, values = (torch.randn(3, 2, tokens, 8).to(dtype) for tokens in (1, 400, 400))
+    visible = torch.arange(400) >= torch.tensor([0, 300, 400]).view(3, 1, 1, 1)
+    call = exact_call(query, keys, values, mask=eager_mask(visible, dtype))
+    found = cpu.attend(call, None)
+    assert found[:2].equal(cpu.attend(replace(call, mask=visible), None)[:2])
+    assert found[2].isfinite().all() and found[2].any()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -32,7 +120,7 @@ def test_any_number_of_threads_gives_the_same(threads):
     torch.set_num_threads(threads)
     try:
         for seed in range(25):
-            call, packing = random_call(seed)
+            call, packing = random_cpu_call(seed)
             assert_matches_reference(cpu.attend(call, packing), call, packing)
     finally:
         torch.set_num_threads(before)
@@ -43,7 +131,7 @@ def test_it_shares_the_threads_of_torch_and_runs_without_them(monkeypatch):
     monkeypatch.setattr(cpu, "torch_parallel", lambda: 0)
     assert "on one thread" in kvplugins.installed_policies()["kivi"].status()
     for seed in range(25):
-        call, packing = random_call(seed)
+        call, packing = random_cpu_call(seed)
         assert_matches_reference(cpu.attend(call, packing), call, packing)
 
 
@@ -55,7 +143,7 @@ def test_a_build_by_clang_matches_the_reference(tmp_path, monkeypatch):
     native = cpu.load(str(library))
     monkeypatch.setattr(cpu, "library", lambda: native)
     for seed in range(60):
-        call, packing = random_call(seed)
+        call, packing = random_cpu_call(seed)
         assert_matches_reference(cpu.attend(call, packing, seed % 3), call, packing)
 
 
@@ -132,20 +220,92 @@ def test_shapes_are_checked_before_the_kernel_runs():
             cpu.attend(bad, packing)
 
 
+def segmented_call():
+    """A call of several rows whose first segment is sealed and whose last is exact."""
+    for seed in range(100):
+        call, packing = random_call(seed)
+        call = cut(call, seed)
+        if len(call.query) > 1 and {segment.sealed for segment in call.segments} == {True, False}:
+            return call, packing
+
+
+def spoiled_segments(segment, batch):
+    for rows in [(0,) * (batch - 1), (0,) * (batch + 1), (batch,) * batch, (-1,) * batch, (0.0,) * batch]:
+        yield replace(segment, rows=rows)
+    yield replace(segment, sealed=not segment.sealed)
+    for role in ("keys", "values"):
+        parts = getattr(segment, role)
+        yield replace(segment, **{role: {}})
+        for name, x in parts.items():
+            for bad in (x[:1], x[:, 1:], x[:, :, 1:], x[..., 1:], x.flatten(), x.double(), x.to("meta")):
+                yield replace(segment, **{role: {**parts, name: bad}})
+
+
+def test_segments_are_checked_before_the_kernel_runs():
+    call, packing = segmented_call()
+    (sealed, *middle, exact), batch = call.segments, len(call.query)
+    lists = [[exact, *middle, sealed], [sealed, *middle], [sealed, *middle, exact, exact]]
+    lists += [[bad, *middle, exact] for bad in spoiled_segments(sealed, batch)]
+    lists += [[sealed, *middle, bad] for bad in spoiled_segments(exact, batch)]
+    calls = [replace(call, segments=segments) for segments in lists]
+    calls += [replace(joined(call), segments=[exact], length=call.length + exact.keys["tokens"].shape[2])]
+    calls += [replace(call, softcap=cap) for cap in (0.0, -1.0, math.inf, math.nan)]
+    calls += [replace(call, sink_logits=sinks) for sinks in (torch.zeros(99, 1), torch.zeros(1, device="meta"))]
+    for bad in calls:
+        with pytest.raises(kvplugins.KVPluginsError):
+            cpu.attend(bad, packing)
+
+
+def test_a_known_segment_is_refused_by_a_call_that_it_does_not_fit():
+    x = torch.randn(2, 2, 3, 8)
+    segment = kvplugins.Segment(keys={"tokens": x}, values={"tokens": x}, sealed=False, rows=(1, 0))
+    cpu.attend(exact_call(x, x, x, segments=[segment], length=6), None)
+    for other in (x.repeat(2, 1, 1, 1), x.repeat(1, 2, 1, 1), x.repeat(1, 1, 1, 2), x.half()):
+        with pytest.raises(kvplugins.KVPluginsError):
+            cpu.attend(exact_call(other, other, other, segments=[segment], length=6), None)
+    call, packing = segmented_call()
+    cpu.attend(call, packing)
+    for other in (None, packing._replace(group_size=packing.group_size + 1)):
+        with pytest.raises(kvplugins.KVPluginsError):
+            cpu.attend(call, other)
+
+
+def test_a_known_segment_is_followed_when_it_moves_and_freed_when_it_is_dropped():
+    x, tokens = torch.randn(1, 1, 1, 8), torch.randn(1, 1, 50, 8)
+    segments = [kvplugins.Segment(keys={"tokens": tokens}, values={"tokens": tokens}, sealed=False)]
+    call = exact_call(x, x, x, segments=segments, length=51)
+    before = cpu.attend(call, None)
+    tokens.share_memory_().neg_()  # the change only shows which memory is read
+    assert cpu.attend(call, None).equal(cpu.attend(joined(call), None))
+    assert not cpu.attend(call, None).equal(before)
+    freed = weakref.ref(tokens)
+    del tokens, segments, call
+    assert freed() is None
+
+
+def test_threads_can_share_segments():
+    call, packing = segmented_call()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: cpu.attend(call, packing), range(8)))
+    assert all(found.equal(cpu.attend(joined(call), packing)) for found in results)
+
+
 SANITIZED = """
 import sys, torch
-from calls import random_call, assert_matches_reference
-from kvplugins_policies.kernels import cpu
+torch.set_grad_enabled(False)
+from calls import assert_matches_reference, random_call, random_cpu_call
+from kvplugins_policies.kernels import cpu, regions
 native = cpu.load(sys.argv[1])
 cpu.library = lambda: native
 for seed in range(1000, 1120):
-    call, packing = random_call(seed)
+    call, packing = random_cpu_call(seed)
     for level in range(3):
         assert_matches_reference(cpu.attend(call, packing, level), call, packing)
         cpu.quantize(torch.randn(1, 2, 3, seed % 37 + 1, seed % 71 + 1), packing.key_bits, packing.group_size, level)
 print("clean", flush=True)
-cpu.checked_blocks = lambda call, packing: 50  # more than there are: the sanitizer must notice
+regions.checked_entries = lambda segment, form: 50  # more than there are: the sanitizer must notice
 call, packing = next(c for c in map(random_call, range(100)) if c[0].keys.blocks and c[0].mask is None)
+call.length = 50 * packing.group_size + call.keys.tail.shape[2] - call.skip
 cpu.attend(call, packing)
 """
 

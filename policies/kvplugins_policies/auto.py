@@ -1,5 +1,6 @@
 """The exact default for every layer."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -28,8 +29,11 @@ class Exact(kvplugins.Codec):
     def attend(self, attention: kvplugins.Attention) -> Tensor | None:
         return kernels.attend(attention, None)
 
+    def understands(self, layer: kvplugins.Layer) -> Collection[str]:
+        return kernels.understands(layer)
+
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        return kernels.obstacle(layer, packed=False)
+        return kernels.obstacle(layer, None)
 
 
 @dataclass(frozen=True)

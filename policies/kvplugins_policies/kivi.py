@@ -1,5 +1,6 @@
 """KIVI (Liu et al., 2024, arXiv 2402.02750), with scales and offsets refitted by least squares."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +44,10 @@ class Kivi(kvplugins.Codec):
     def tolerance(self) -> float:
         return _TOLERANCES[min(self._bits("keys"), self._bits("values"))]
 
+    @property
+    def _packing(self) -> kernels.Packing:
+        return kernels.Packing(self._bits("keys"), self._bits("values"), self.group_size)
+
     def _bits(self, role: str) -> int:
         return (self.key_bits if role == "keys" else self.value_bits) or self.bits
 
@@ -55,10 +60,13 @@ class Kivi(kvplugins.Codec):
         return x.mT if site.role == "keys" else x
 
     def attend(self, attention: kvplugins.Attention) -> Tensor | None:
-        return kernels.attend(attention, kernels.Packing(self._bits("keys"), self._bits("values"), self.group_size))
+        return kernels.attend(attention, self._packing)
+
+    def understands(self, layer: kvplugins.Layer) -> Collection[str]:
+        return kernels.understands(layer)
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        return kernels.obstacle(layer, packed=True)
+        return kernels.obstacle(layer, self._packing)
 
     @classmethod
     def status(cls) -> str:

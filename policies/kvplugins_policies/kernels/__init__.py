@@ -8,11 +8,11 @@ from torch import Tensor
 
 import kvplugins
 
-from . import cpu, gpu, reference
+from . import abi, cpu, gpu, reference
 from .layout import Packing
 from .reference import dequantize
 
-__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "status"]
+__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "status", "understands"]
 
 SWITCH = "KVPLUGINS_KERNELS"
 
@@ -33,6 +33,13 @@ def attend(attention: kvplugins.Attention, packing: Packing | None) -> Tensor | 
     return gpu.attend(attention, packing) if attention.query.is_cuda and packing and attention.keys.blocks else None
 
 
+def understands(layer: kvplugins.Layer) -> tuple[str, ...]:
+    """The optional fields of a call that `attend` reads on this layer. Only the C kernel reads any."""
+    if layer.device == "cpu" and layer.dtype in abi.FORMATS and _enabled() and cpu.library():
+        return ("segments", "softcap", "sink_logits")
+    return ()
+
+
 def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     """Quantize `[..., depth, lanes]` in groups of lanes. See `layout`."""
     if x.is_cpu and cpu.library() and _enabled():
@@ -40,18 +47,18 @@ def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     return reference.quantize(x, bits, group_size)
 
 
-def obstacle(layer: kvplugins.Layer, packed: bool) -> str | None:
+def obstacle(layer: kvplugins.Layer, packing: Packing | None) -> str | None:
     """Why a layer that could use a fused kernel will not."""
     if not layer.fusable:
         return None  # the host says so itself
     if not _enabled():
         return f"no fused kernel: {SWITCH} is off"
-    if layer.dtype not in cpu.FORMATS:
+    if layer.dtype not in abi.FORMATS:
         return f"no fused kernel for {layer.dtype}"
     if layer.device == "cpu":
         return None if cpu.library() else "no fused kernel: the C kernel was not built"
-    if layer.device == "cuda" and packed:
-        return None if find_spec("triton") else "no fused kernel: triton is not installed"
+    if layer.device == "cuda" and packing:
+        return gpu.obstacle(layer, packing)
     return f"no fused kernel on {layer.device}"
 
 

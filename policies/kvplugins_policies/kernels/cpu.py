@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-from array import array
+import math
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -12,22 +12,28 @@ from torch import Tensor
 
 import kvplugins
 
-from .layout import Packing, block_shapes, broadcast_mask, checked_blocks
+from . import abi, regions
+from .abi import FORMATS, MASK_FORMATS
+from .layout import Packing, block_shapes, broadcast, checked_form
 from .reference import REFIT_ROUNDS
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
-_ABSENT = (0, 0, 0, 0)
+_NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
+# The most query rows per stored head that the kernel takes. Beyond them, torch's matrix product is faster.
 MAX_PACKED_ROWS = 256
+MAX_SEGMENTED_ROWS = 256
 MAX_EXACT_ROWS = 128
+MAX_PORTABLE_SEGMENTED_ROWS = 16
 MAX_PORTABLE_EXACT_ROWS = 8
 
 
 def load(path: str) -> Any:
     """Open a build of `native.c`."""
     native = ctypes.CDLL(path)
-    native.kv_attend.argtypes = [ctypes.c_void_p, ctypes.c_float, ctypes.c_int]
-    native.kv_quantize.argtypes = [ctypes.c_void_p, ctypes.c_int]
+    if not hasattr(native, "kv_call_size") or native.kv_call_size() != ctypes.sizeof(abi.Call):
+        raise OSError(f"{path} was built from another version. Reinstall kvplugins.")
+    native.kv_attend.argtypes = [ctypes.POINTER(abi.Call), ctypes.c_int]
+    native.kv_quantize.argtypes = [ctypes.POINTER(abi.Quantization), ctypes.c_int]
     return native
 
 
@@ -67,58 +73,61 @@ def is_faster(call: kvplugins.Attention) -> bool:
         library() and query.dtype in FORMATS and call.keys.tail.dtype in FORMATS and call.values.tail.dtype in FORMATS
     ):
         return False
-    # With many query rows per stored head, attention is a matrix product, which is left to torch.
+    if call.sink_logits is not None and call.sink_logits.requires_grad and torch.is_grad_enabled():
+        return False  # no gradient passes through the kernel
     rows = query.shape[1] * query.shape[2] // call.keys.tail.shape[1]
-    if call.keys.blocks or call.first_columns is not None:
+    if call.keys.blocks or call.first_columns is not None or (call.segments and call.segments[0].sealed):
         return rows <= MAX_PACKED_ROWS
-    if len(instruction_sets()) > 1:
+    is_portable = len(instruction_sets()) == 1
+    # torch would first copy segments and tail into one tensor. Their number must not matter here, or the same tokens
+    # would give other bits when they are cut differently.
+    if call.segments:
+        return rows <= (MAX_PORTABLE_SEGMENTED_ROWS if is_portable else MAX_SEGMENTED_ROWS)
+    if not is_portable:
         return rows <= MAX_EXACT_ROWS
     # The portable build wins only by sharing a head among rows, or by widening 16-bit storage as it reads.
     return rows <= MAX_PORTABLE_EXACT_ROWS and (rows > 1 or query.dtype != torch.float32)
 
 
-def _span(x: Tensor, alive: list[Tensor]) -> tuple[int, ...]:
-    """The address of `x` and its first three strides, in bytes. The later axes must be dense, and are made so."""
-    if not x.is_cpu:
-        raise kvplugins.KVPluginsError(f"The C kernel got a tensor on {x.device}.")
-    strides, dense = x.stride(), 1
-    for axis in range(len(strides) - 1, 2, -1):
-        size = x.shape[axis]
-        if strides[axis] != dense and size > 1:
-            alive.append(x := x.contiguous())
-            strides = x.stride()
-            break
-        dense *= size
-    size = x.itemsize
-    return x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
-
-
 def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None = None) -> Tensor:
     """Fused attention. `level` picks one of `instruction_sets()`."""
-    blocks = checked_blocks(call, packing)
-    query, columns, mask = call.query, call.first_columns, broadcast_mask(call)
-    rows, query_heads, queries, key_dim = query.shape
-    _, heads, tail, value_dim = call.values.tail.shape
-    key_bits, value_bits, group_size = packing or (8, 8, 1)
-    output = query.new_empty((rows, query_heads, queries, value_dim), dtype=torch.float32)
-    alive: list[Tensor] = []  # copies whose addresses the kernel gets
-    if columns is not None:
-        alive.append(columns := columns.expand(rows, heads, -1))
-
-    # The order is that of `struct call` in native.c.
-    fields = [*_pool(), rows, heads, query_heads // heads, queries, blocks, group_size, call.skip, tail]
-    fields += (0 if columns is None else columns.shape[2], FORMATS[query.dtype])
-    fields += (mask is not None and mask.dtype == torch.bool, output.data_ptr(), *_span(query, alive))
-    fields += _ABSENT if mask is None else _span(mask, alive)
-    fields += _ABSENT if columns is None else _span(columns, alive)
-    for stored, dim, bits in ((call.keys, key_dim, key_bits), (call.values, value_dim, value_bits)):
-        fields += (dim, bits, FORMATS[stored.tail.dtype], *_span(stored.tail, alive))
-        fields += _ABSENT if columns is None or stored.first is None else _span(stored.first, alive)
-        fields += (
-            _span(stored.blocks["codes"], alive) + _span(stored.blocks["scales"], alive) if blocks else _ABSENT * 2
-        )
-    arguments = array("q", fields)
-    if library().kv_attend(arguments.buffer_info()[0], call.scale, _level(level)):
+    form, query = checked_form(call, packing), call.query
+    batch, query_heads, queries, _ = query.shape
+    key_bits, value_bits, group_size = packing or _NO_BLOCKS
+    output = query.new_empty((batch, query_heads, queries, form.value_dim), dtype=torch.float32)
+    alive: list[Tensor] = []  # all that the kernel gets an address of
+    arguments = abi.Call(
+        pool=_pool(),
+        batch=batch,
+        heads=form.heads,
+        repeats=query_heads // form.heads,
+        queries=queries,
+        length=call.length,
+        group=group_size,
+        skip=call.skip,
+        scale=call.scale,
+        keys=(form.key_dim, key_bits, FORMATS[form.key_dtype]),
+        values=(form.value_dim, value_bits, FORMATS[form.value_dtype]),
+        query=abi.span(query, alive),
+        query_format=FORMATS[query.dtype],
+        output=output.data_ptr(),
+    )
+    regions.fill(arguments, call, form, alive)
+    if call.first_columns is not None:
+        arguments.first_columns = abi.span(call.first_columns.expand(batch, form.heads, -1), alive)
+    if call.mask is not None:
+        mask = call.mask if call.mask.dtype in MASK_FORMATS else call.mask.float()
+        arguments.mask = abi.span(broadcast(mask, (batch, query_heads, queries, call.length), "a mask"), alive)
+        arguments.mask_format = MASK_FORMATS[mask.dtype]
+    if call.sink_logits is not None:
+        sinks = call.sink_logits if call.sink_logits.dtype in FORMATS else call.sink_logits.float()
+        arguments.sinks = abi.span(broadcast(sinks, (batch, query_heads, queries), "sink logits"), alive)
+        arguments.sink_format = FORMATS[sinks.dtype]
+    if call.softcap is not None:
+        arguments.softcap = call.softcap
+        if not 0 < arguments.softcap < math.inf:  # as a float32
+            raise kvplugins.KVPluginsError(f"softcap must be positive and finite, not {call.softcap}.")
+    if library().kv_attend(arguments, _level(level)):
         raise MemoryError("The attention kernel could not allocate its scratch memory.")
     return output if query.dtype == torch.float32 else output.to(query.dtype)
 
@@ -130,9 +139,19 @@ def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) ->
     x = x.mT.float().contiguous()  # the kernel works on a vector of depths at a time
     codes = x.new_zeros((*outer, *code_shape), dtype=torch.uint8)
     scales = x.new_empty((*outer, *scale_shape), dtype=torch.bfloat16)
-    sizes = [x.numel() // max(depth * lanes, 1), depth, lanes, bits, group_size, REFIT_ROUNDS]
-    arguments = array("q", [*_pool(), *sizes, x.data_ptr(), codes.data_ptr(), scales.data_ptr()])
-    library().kv_quantize(arguments.buffer_info()[0], _level(level))
+    arguments = abi.Quantization(
+        pool=_pool(),
+        blocks=x.numel() // max(depth * lanes, 1),
+        depth=depth,
+        lanes=lanes,
+        bits=bits,
+        group=group_size,
+        rounds=REFIT_ROUNDS,
+        input=x.data_ptr(),
+        codes=codes.data_ptr(),
+        scales=scales.data_ptr(),
+    )
+    library().kv_quantize(arguments, _level(level))
     return {"codes": codes, "scales": scales}
 
 

@@ -3,6 +3,7 @@
 import warnings
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 import kvplugins
 
 from . import reference
-from .cpu import FORMATS
+from .abi import FORMATS
 from .layout import Packing
 
 MAX_DIM = 256
@@ -18,7 +19,9 @@ MAX_GROUP_SIZE = 128
 
 
 def attend(call: kvplugins.Attention, packing: Packing) -> Tensor | None:
-    """Fused attention, or None if the kernel does not cover this shape or failed its check."""
+    """Fused attention, or None if the kernel does not cover this call or failed its check."""
+    if call.segments or call.softcap is not None or call.sink_logits is not None:
+        return None
     query, keys, values = call.query, call.keys, call.values
     dims, dtypes = (keys.site.width, values.site.width), (query.dtype, keys.tail.dtype, values.tail.dtype)
     if max(dims) > MAX_DIM or packing.group_size > MAX_GROUP_SIZE or not FORMATS.keys() >= set(dtypes):
@@ -26,6 +29,17 @@ def attend(call: kvplugins.Attention, packing: Packing) -> Tensor | None:
     if not is_trusted(query.device, packing, dims, query.dtype):
         return None
     return import_module(".triton_kernel", __package__).attend(call, packing)
+
+
+def obstacle(layer: kvplugins.Layer, packing: Packing) -> str | None:
+    """Why the kernel will not serve a layer."""
+    if not find_spec("triton"):
+        return "no fused kernel: triton is not installed"
+    if max(layer.key_dim, layer.value_dim) > MAX_DIM:
+        return f"no fused kernel on cuda for head sizes over {MAX_DIM}"
+    if packing.group_size > MAX_GROUP_SIZE:
+        return f"no fused kernel on cuda for groups over {MAX_GROUP_SIZE}"
+    return None
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The packed layout that all kernels share, and the check that a call really has it.
+"""The packed layout that all kernels share, and the checks that a call really has it.
 
 A block is a matrix `[depth, lanes]`, quantized in groups of `group_size` lanes. Keys are `[channels, tokens]` and
 values are `[tokens, channels]`, so attention contracts over depth in both, and one routine serves both.
@@ -14,6 +14,8 @@ from torch import Tensor
 
 import kvplugins
 
+BITS = (2, 4, 8)
+
 
 class Packing(NamedTuple):
     key_bits: int
@@ -21,40 +23,96 @@ class Packing(NamedTuple):
     group_size: int
 
 
+class Form(NamedTuple):
+    """What all the stored tokens of a call must fit."""
+
+    batch: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    packing: Packing | None
+
+
 def block_shapes(depth: int, lanes: int, bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of one block's codes and scales."""
     return (-(-depth * bits // 8), lanes), (2, -(-lanes // group_size), depth)
 
 
-def checked_blocks(call: kvplugins.Attention, packing: Packing | None) -> int:
-    """The number of sealed blocks, after checking every size that a kernel will rely on."""
+def checked_form(call: kvplugins.Attention, packing: Packing | None) -> Form:
+    """The form of a call, after checking that its query, tail and first tokens agree on it."""
     keys, values = call.keys, call.values
-    rows, query_heads, _, key_dim = call.query.shape
+    batch, query_heads, _, key_dim = call.query.shape
     _, heads, tail, value_dim = values.tail.shape
-    blocks = 0
-    _expect(keys.tail, (rows, heads, tail, key_dim))
-    _expect(values.tail, (rows, heads, tail, value_dim))
-    if keys.blocks or values.blocks:
-        if packing is None or not {packing.key_bits, packing.value_bits} <= {2, 4, 8}:
-            raise kvplugins.KVPluginsError(f"The attention kernel cannot read blocks packed as {packing}.")
-        size, blocks = packing.group_size, keys.blocks["codes"].shape[2]
-        for parts, shapes in (
-            (keys.blocks, block_shapes(key_dim, size, packing.key_bits, size)),
-            (values.blocks, block_shapes(size, value_dim, packing.value_bits, size)),
-        ):
-            _expect(parts["codes"], (rows, heads, blocks, *shapes[0]), torch.uint8)
-            _expect(parts["scales"], (rows, heads, blocks, *shapes[1]), torch.bfloat16)
+    form = Form(batch, heads, key_dim, value_dim, keys.tail.dtype, values.tail.dtype, packing)
+    _expect(keys.tail, (batch, heads, tail, key_dim))
+    _expect(values.tail, (batch, heads, tail, value_dim))
+    if not heads or query_heads % heads:
+        raise kvplugins.KVPluginsError(f"The attention kernel got {query_heads} query heads for {heads} heads.")
+    if packing and not (packing.key_bits in BITS and packing.value_bits in BITS and packing.group_size > 0):
+        raise kvplugins.KVPluginsError(f"The attention kernel cannot read blocks packed as {packing}.")
     if (columns := call.first_columns) is not None:
-        first = columns.shape[-1]
-        _expect(columns, (1 if len(columns) == 1 else rows, 1 if columns.shape[1] == 1 else heads, first), torch.int64)
-        _expect(keys.first, (rows, heads, first, key_dim), keys.tail.dtype)
-        _expect(values.first, (rows, heads, first, value_dim), values.tail.dtype)
-    sealed = blocks * packing.group_size if packing else 0
-    if not heads or query_heads % heads or not 0 <= call.skip <= sealed or call.length != sealed + tail - call.skip:
+        shape = columns.shape
+        first = shape[-1]
+        _expect(columns, (1 if shape[0] == 1 else batch, 1 if shape[1] == 1 else heads, first), torch.int64)
+        _expect(keys.first, (batch, heads, first, key_dim), form.key_dtype)
+        _expect(values.first, (batch, heads, first, value_dim), form.value_dtype)
+    return form
+
+
+def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
+    """The number of a segment's blocks or exact tokens, after checking every size that a kernel will rely on."""
+    keys, values = segment.keys, segment.values
+    name = "codes" if segment.sealed else "tokens"
+    sample = keys.get(name)
+    if sample is None or sample.ndim < 3:
+        raise kvplugins.KVPluginsError(f"The attention kernel expected keys with {name!r} by row, head and entry.")
+    stored_rows, _, entries = sample.shape[:3]
+    _check_rows(segment.rows, stored_rows, form.batch)
+    outer = stored_rows, form.heads, entries
+    if not segment.sealed:
+        _expect(keys.get("tokens"), (*outer, form.key_dim), form.key_dtype)
+        _expect(values.get("tokens"), (*outer, form.value_dim), form.value_dtype)
+        return entries
+    if form.packing is None:
+        raise kvplugins.KVPluginsError("The attention kernel got sealed blocks, but not how they are packed.")
+    key_bits, value_bits, size = form.packing
+    for parts, (code_shape, scale_shape) in (
+        (keys, block_shapes(form.key_dim, size, key_bits, size)),
+        (values, block_shapes(size, form.value_dim, value_bits, size)),
+    ):
+        _expect(parts.get("codes"), outer + code_shape, torch.uint8)
+        _expect(parts.get("scales"), outer + scale_shape, torch.bfloat16)
+    return entries
+
+
+def _check_rows(rows: tuple[int, ...] | None, stored_rows: int, batch: int) -> None:
+    if rows is None:
+        fits = stored_rows == batch
+    else:
+        fits = len(rows) == batch and all(isinstance(row, int) and 0 <= row < stored_rows for row in rows)
+    if not fits:
         raise kvplugins.KVPluginsError(
-            f"The attention kernel got {query_heads} query heads for {heads} heads, and a length of {call.length} for "
-            f"{sealed} sealed tokens, {tail} exact ones and {call.skip} skipped. These do not fit together."
+            f"The attention kernel cannot serve a batch of {batch} from {stored_rows} stored rows with rows={rows}."
         )
+
+
+def check_length(call: kvplugins.Attention, form: Form, blocks: int, exact_tokens: int) -> None:
+    """Check that the stored tokens are the call's columns."""
+    sealed = blocks * form.packing.group_size if form.packing else 0
+    if not 0 <= call.skip <= sealed or call.length != sealed + exact_tokens - call.skip:
+        raise kvplugins.KVPluginsError(
+            f"The attention kernel got a length of {call.length} for {sealed} sealed tokens, {exact_tokens} exact ones "
+            f"and {call.skip} skipped. These do not fit together."
+        )
+
+
+def checked_blocks(call: kvplugins.Attention, packing: Packing) -> int:
+    """The number of blocks in a call that has them joined, after all the checks above."""
+    form = checked_form(call, packing)
+    blocks = checked_entries(kvplugins.Segment(keys=call.keys.blocks, values=call.values.blocks, sealed=True), form)
+    check_length(call, form, blocks, call.keys.tail.shape[2])
     return blocks
 
 
@@ -62,11 +120,15 @@ def broadcast_mask(call: kvplugins.Attention) -> Tensor | None:
     """The mask as boolean or float32 `[batch, query heads, queries, length]`, without copying what it repeats."""
     if (mask := call.mask) is None:
         return None
+    return broadcast(mask if mask.dtype == torch.bool else mask.float(), (*call.query.shape[:3], call.length), "a mask")
+
+
+def broadcast(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
     try:
-        return (mask if mask.dtype == torch.bool else mask.float()).expand(*call.query.shape[:3], call.length)
+        return x.expand(*shape)
     except RuntimeError:
         raise kvplugins.KVPluginsError(
-            f"A mask of {tuple(mask.shape)} does not fit queries of {tuple(call.query.shape)} and {call.length} tokens."
+            f"The attention kernel got {what} of {tuple(x.shape)}, which does not broadcast to {shape}."
         ) from None
 
 

@@ -1,4 +1,4 @@
-/* Fused decode attention and quantization, behind a plain C ABI. `cpu.py` checks all sizes; `layout.py` has the layout.
+/* Fused decode attention and quantization, behind a plain C ABI. `layout.py` has the layout and checks all sizes.
  *
  * Each algorithm is written once on vectors of WIDTH floats. This file includes itself once per instruction set. */
 #ifndef WIDTH
@@ -9,22 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef int64_t i64;
-enum { FLOAT32, BFLOAT16, FLOAT16 };
-
-/* A tensor's address, and its strides in bytes along batch, head and a third axis. Later axes are dense. */
-struct span { i64 address, batch, head, step; };
-struct side { i64 dim, bits, format; struct span tail, first, codes, scales; };
-/* `parallel` is the address of GOMP_parallel in the OpenMP runtime that torch loaded. Calling that shares torch's threads,
- * and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
-struct pool { i64 threads, parallel; };
-struct call {
-    struct pool pool;
-    i64 batch, heads, repeats, queries, blocks, group, skip, tail, first, query_format, boolean_mask, output;
-    struct span query, mask, columns;
-    struct side keys, values;
-};
-struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, rounds, input, codes, scales; };
+#include "abi.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #ifndef UNROLLED /* sanitizer builds turn it off, to compile quickly */
@@ -37,8 +22,8 @@ struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, r
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 pieces(i64 total, i64 size) { return (total + size - 1) / size; }
-INLINE const char *at(const struct span *s, i64 batch, i64 head, i64 index) {
-    return (const char *)(intptr_t)(s->address + batch * s->batch + head * s->head + index * s->step);
+INLINE const char *at(const struct span *s, i64 row, i64 head, i64 index) {
+    return (const char *)(intptr_t)(s->address + row * s->row + head * s->head + index * s->step);
 }
 
 /* Only ragged sizes need this. It stays out of line, so that it does not weigh on the loops. */
@@ -61,6 +46,8 @@ static int for_each(struct pool pool, int large, struct loop loop) {
     else take_turns(&loop);
     return loop.failed;
 }
+
+#include "task.h"
 
 #define WIDTH 4
 #include "native.c"
@@ -100,11 +87,15 @@ int kv_best_level(void) { return 0; }
 #define FOR_LEVEL(level, name) name##_4
 #endif
 
-int kv_attend(const struct call *call, float scale, int level) { return FOR_LEVEL(level, attend)(call, scale); }
+int kv_call_size(void) { return sizeof(struct call); }
+int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
 void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
 
 #else
 #include "vector.h"
+
+#include "multiply.h"
+#include "tile.h"
 
 #include "attend.h"
 #include "quantize.h"

@@ -1,5 +1,7 @@
 """Quantization and attention in plain torch. The kernels are tested against this, and it serves where they cannot."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -59,7 +61,7 @@ def _pack(codes: Tensor, bits: int) -> Tensor:
     return (codes << _shifts(bits, codes.device)).sum(-2, dtype=torch.uint8)
 
 
-def dequantize(parts: dict[str, Tensor], bits: int, group_size: int, dtype: torch.dtype) -> Tensor:
+def dequantize(parts: Mapping[str, Tensor], bits: int, group_size: int, dtype: torch.dtype) -> Tensor:
     """Invert `quantize`. The result is finite in `dtype`."""
     packed, (scale, offset) = parts["codes"], (parts["scales"].float() * 0.5).mT.unsqueeze(-1).unbind(-4)
     lanes, depth = packed.shape[-1], scale.shape[-3]
@@ -74,20 +76,41 @@ def dequantize(parts: dict[str, Tensor], bits: int, group_size: int, dtype: torc
 
 def attend(call: kvplugins.Attention, packing: Packing | None) -> Tensor:
     """What every attention kernel must compute, in float32."""
-    sides = []
-    for stored in (call.keys, call.values):
-        x = stored.tail.float()
-        if packing and stored.blocks:
-            is_keys = stored is call.keys
-            bits = packing.key_bits if is_keys else packing.value_bits
-            blocks = dequantize(dict(stored.blocks), bits, packing.group_size, torch.float32)
-            x = torch.cat([(blocks.mT if is_keys else blocks).flatten(2, 3)[:, :, call.skip :], x], 2)
-        if call.first_columns is not None and stored.first is not None:
-            for column, token in zip(call.first_columns.unbind(2), stored.first.float().unbind(2)):
-                here = torch.arange(call.length, device=x.device) == column.unsqueeze(2)
-                x = torch.where(here.unsqueeze(3), token.unsqueeze(2), x)
-        sides.append(x)
-    mask = call.mask if call.mask is None or call.mask.dtype == torch.bool else call.mask.float()
-    return torch.nn.functional.scaled_dot_product_attention(
-        call.query.float(), sides[0], sides[1], mask, scale=call.scale, enable_gqa=True
-    )
+    repeats = call.query.shape[1] // call.keys.tail.shape[1]
+    keys, values = (columns(call, role, packing).repeat_interleave(repeats, 1) for role in ("keys", "values"))
+    scores = call.query.float() @ keys.mT * call.scale
+    if call.softcap is not None:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
+    if call.mask is not None and call.mask.dtype == torch.bool:
+        scores = scores.masked_fill(~call.mask, -torch.inf)
+    elif call.mask is not None:
+        scores = scores + call.mask.float()
+    if call.sink_logits is not None:
+        scores = torch.cat([scores, call.sink_logits.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
+    sees_nothing = scores.isneginf().all(3, keepdim=True)
+    weights = scores.softmax(3).masked_fill(sees_nothing, 0)
+    return weights[..., : call.length] @ values
+
+
+def columns(call: kvplugins.Attention, role: str, packing: Packing | None) -> Tensor:
+    """The `"keys"` or `"values"` that a call attends to, as float32 `[batch, heads, length, dim]`."""
+    stored = call.keys if role == "keys" else call.values
+    runs = [_unpack(stored.blocks, role, packing)] if stored.blocks else []
+    for segment in call.segments:
+        parts = segment.keys if role == "keys" else segment.values
+        run = _unpack(parts, role, packing) if segment.sealed else parts["tokens"].float()
+        runs.append(run if segment.rows is None else run[list(segment.rows)])
+    x = torch.cat([*runs, stored.tail.float()], 2)[:, :, call.skip :]
+    if call.first_columns is not None and stored.first is not None:
+        for column, token in zip(call.first_columns.unbind(2), stored.first.float().unbind(2)):
+            here = torch.arange(call.length, device=x.device) == column.unsqueeze(2)
+            x = torch.where(here.unsqueeze(3), token.unsqueeze(2), x)
+    return x
+
+
+def _unpack(parts: Mapping[str, Tensor], role: str, packing: Packing | None) -> Tensor:
+    """The tokens of sealed blocks, as `[rows, heads, tokens, dim]`."""
+    assert packing is not None
+    if role == "keys":
+        return dequantize(parts, packing.key_bits, packing.group_size, torch.float32).mT.flatten(2, 3)
+    return dequantize(parts, packing.value_bits, packing.group_size, torch.float32).flatten(2, 3)

@@ -12,7 +12,10 @@
 #define first_lanes NAME(first_lanes)
 #define fold NAME(fold)
 #define total NAME(total)
+#define any NAME(any)
+#define split_exp NAME(split_exp)
 #define vexp NAME(vexp)
+#define vtanh NAME(vtanh)
 
 typedef float vec __attribute__((vector_size(4 * WIDTH)));
 typedef int32_t ivec __attribute__((vector_size(4 * WIDTH)));
@@ -90,10 +93,35 @@ INLINE float total(vec x) {
     return x[0];
 }
 
+INLINE int any(ivec which) {
+    int found = 0;
+    UNROLLED for (int i = 0; i < WIDTH; i++) found |= which[i];
+    return found;
+}
+
+/* Writes e to the x as `power * e to the rest`, with a power of two and a rest of at most 0.35. For -80 <= x <= 0. */
+INLINE vec split_exp(vec x, vec *rest) {
+    const vec shifted = x * 1.44269504f + 0x1.8p23f; /* leaves the nearest integer in the low bits */
+    const vec n = shifted - 0x1.8p23f;
+    *rest = x - n * 0.693359375f + n * 2.12194440e-4f;
+    return (vec)((((ivec)shifted + 127) & 0xff) << 23);
+}
+
 /* e to the x, for x <= 0: a power of two times a Taylor polynomial. Zero where it would be subnormal. */
 INLINE vec vexp(vec x) {
-    const vec shifted = x * 1.44269504f + 0x1.8p23f; /* leaves the nearest integer in the low bits */
-    const vec n = shifted - 0x1.8p23f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    vec r;
+    const vec power = split_exp(x, &r);
     const vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return choose(x < -80.f, splat(0), series * (vec)((((ivec)shifted + 127) & 0xff) << 23));
+    return choose(x < -80.f, splat(0), series * power);
+}
+
+/* tanh |x| = -m / (2 + m), where m = exp(-2 |x|) - 1. The series leaves out its leading 1, so small x lose no digits. */
+INLINE vec vtanh(vec x) {
+    const ivec sign = (ivec)x & INT32_MIN;
+    const vec magnitude = vmin(splat(10), (vec)((ivec)x ^ sign)); /* in this order, a NaN stays */
+    vec r;
+    const vec power = split_exp(-2 * magnitude, &r);
+    const vec higher = 1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)))));
+    const vec m = power * (r + r * r * higher) + (power - 1);
+    return (vec)((ivec)(m / (-2 - m)) ^ sign);
 }

@@ -1,0 +1,36 @@
+/* What the kernels are called with. `abi.py` declares the same structs, field for field. */
+typedef int64_t i64;
+enum { FLOAT32, BFLOAT16, FLOAT16, BOOLEAN };
+
+/* `parallel` is the address of GOMP_parallel in the OpenMP runtime that torch loaded. Calling that shares torch's threads,
+ * and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
+struct pool { i64 threads, parallel; };
+
+/* A tensor's address, or 0 if it is absent, and its strides in bytes along its first three axes. Later axes are dense. */
+struct span { i64 address, row, head, step; };
+
+/* A run of entries: packed blocks if it has scales, else exact tokens. */
+struct segment {
+    i64 entries;
+    const i64 *rows; /* the stored row that each row of the batch reads; NULL if each reads its own */
+    struct span keys, values, key_scales, value_scales;
+};
+
+/* Segments of one kind, which have `entries` in all. */
+struct region { const struct segment *segments; i64 entries; };
+
+/* How keys or values are stored: `bits` in packed blocks, and `format` in exact tokens. */
+struct side { i64 dim, bits, format; };
+
+struct call {
+    struct pool pool;
+    i64 batch, heads, repeats, queries, length, group, skip;
+    float scale, softcap; /* 0 for no cap */
+    struct side keys, values;
+    struct region first, sealed, exact;
+    struct span query, mask, sinks, first_columns;
+    i64 query_format, mask_format, sink_format;
+    float *output;
+};
+
+struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, rounds, input, codes, scales; };

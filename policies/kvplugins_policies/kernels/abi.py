@@ -1,0 +1,77 @@
+"""The structs of `abi.h`, which explains their fields, and the way that a tensor gets into one."""
+
+from ctypes import Structure, c_char_p, c_float, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+MASK_FORMATS = {**FORMATS, torch.bool: 3}
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Pool(Structure):
+    _fields_ = _fields(c_int64, "threads parallel")
+
+
+class Span(Structure):
+    _fields_ = _fields(c_int64, "address row head step")
+
+
+class Segment(Structure):
+    _fields_ = (
+        *_fields(c_int64, "entries"),
+        *_fields(c_void_p, "rows"),
+        *_fields(Span, "keys values key_scales value_scales"),
+    )
+
+
+class Region(Structure):
+    _fields_ = (*_fields(c_char_p, "segments"), *_fields(c_int64, "entries"))
+
+
+class Side(Structure):
+    _fields_ = _fields(c_int64, "dim bits format")
+
+
+class Call(Structure):
+    _fields_ = (
+        *_fields(Pool, "pool"),
+        *_fields(c_int64, "batch heads repeats queries length group skip"),
+        *_fields(c_float, "scale softcap"),
+        *_fields(Side, "keys values"),
+        *_fields(Region, "first sealed exact"),
+        *_fields(Span, "query mask sinks first_columns"),
+        *_fields(c_int64, "query_format mask_format sink_format"),
+        *_fields(c_void_p, "output"),
+    )
+
+
+class Quantization(Structure):
+    _fields_ = (*_fields(Pool, "pool"), *_fields(c_int64, "blocks depth lanes bits group rounds input codes scales"))
+
+
+def span(x: Tensor, alive: list[Tensor]) -> tuple[int, int, int, int]:
+    """The fields of a `Span` for `x`, or for a copy if its later axes are not dense. `alive` gets the one it names."""
+    if not x.is_cpu:
+        raise kvplugins.KVPluginsError(f"The C kernel got a tensor on {x.device}.")
+    if not x.is_contiguous() and not _is_dense_after_three_axes(x):
+        x = x.contiguous()
+    alive.append(x)
+    strides, size = x.stride(), x.itemsize
+    return x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
+
+
+def _is_dense_after_three_axes(x: Tensor) -> bool:
+    shape, strides, dense = x.shape, x.stride(), 1
+    for axis in range(len(shape) - 1, 2, -1):
+        if strides[axis] != dense and shape[axis] > 1:
+            return False
+        dense *= shape[axis]
+    return True

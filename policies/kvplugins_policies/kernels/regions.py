@@ -1,0 +1,94 @@
+"""Describes a call's stored tokens to the C kernel, as three regions: first tokens, sealed blocks and exact tokens."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from . import abi
+from .layout import Form, check_length, checked_entries
+
+
+class _Description(NamedTuple):
+    """A segment that was checked. It must not refer to the segment, or `_known` would never let go of either."""
+
+    form: Form
+    """What it was checked against."""
+    entries: int
+    struct: abi.Segment
+    tensors: list[Tensor]
+    """What the struct points into."""
+    addresses: list[int]
+    """Where they lay then. `share_memory_` moves even a tensor whose numbers never change."""
+
+
+# Threads need no lock: at worst two describe the same segment, and each holds its own description during its call.
+_known: WeakKeyDictionary[kvplugins.Segment, _Description] = WeakKeyDictionary()
+
+
+def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list[Tensor]) -> None:
+    """Check the stored tokens and set the regions of `arguments`. `alive` gets the tensors that those point into."""
+    keys, values = call.keys, call.values
+    sealed: list[abi.Segment] = []
+    exact: list[abi.Segment] = []
+    blocks = tokens = 0
+    if keys.blocks or values.blocks:
+        if call.segments:
+            raise kvplugins.KVPluginsError("The attention kernel got both segments and joined blocks.")
+        blocks = checked_entries(kvplugins.Segment(keys=keys.blocks, values=values.blocks, sealed=True), form)
+        sealed.append(_of_blocks(blocks, keys.blocks, values.blocks, alive))
+    for segment in call.segments:
+        known = _known.get(segment)
+        if known is None or known.form != form or known.addresses != [*map(Tensor.data_ptr, known.tensors)]:
+            known = _known[segment] = _describe(segment, form)
+        alive += known.tensors
+        if not segment.sealed:
+            exact.append(known.struct)
+            tokens += known.entries
+        elif exact:
+            raise kvplugins.KVPluginsError("The attention kernel got a sealed segment after an exact one.")
+        else:
+            sealed.append(known.struct)
+            blocks += known.entries
+    tail = keys.tail.shape[2]
+    exact.append(_of_tokens(tail, keys.tail, values.tail, alive))
+    check_length(call, form, blocks, tokens + tail)
+
+    arguments.sealed = b"".join(sealed), blocks
+    arguments.exact = b"".join(exact), tokens + tail
+    if call.first_columns is not None and keys.first is not None and values.first is not None:
+        first = keys.first.shape[2]
+        arguments.first = bytes(_of_tokens(first, keys.first, values.first, alive)), first
+
+
+def _describe(segment: kvplugins.Segment, form: Form) -> _Description:
+    entries = checked_entries(segment, form)
+    tensors: list[Tensor] = []
+    if segment.sealed:
+        struct = _of_blocks(entries, segment.keys, segment.values, tensors)
+    else:
+        struct = _of_tokens(entries, segment.keys["tokens"], segment.values["tokens"], tensors)
+    if segment.rows is not None:
+        tensors.append(rows := torch.tensor(segment.rows, dtype=torch.int64, device="cpu"))
+        struct.rows = rows.data_ptr()
+    return _Description(form, entries, struct, tensors, [x.data_ptr() for x in tensors])
+
+
+def _of_tokens(entries: int, keys: Tensor, values: Tensor, alive: list[Tensor]) -> abi.Segment:
+    return abi.Segment(entries=entries, keys=abi.span(keys, alive), values=abi.span(values, alive))
+
+
+def _of_blocks(
+    entries: int, keys: Mapping[str, Tensor], values: Mapping[str, Tensor], alive: list[Tensor]
+) -> abi.Segment:
+    return abi.Segment(
+        entries=entries,
+        keys=abi.span(keys["codes"], alive),
+        values=abi.span(values["codes"], alive),
+        key_scales=abi.span(keys["scales"], alive),
+        value_scales=abi.span(values["scales"], alive),
+    )
