@@ -6,14 +6,15 @@ enum { FLOAT32, BFLOAT16, FLOAT16, BOOLEAN };
  * and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
 struct pool { i64 threads, parallel; };
 
-/* A tensor's address, or 0 if it is absent, and its strides in bytes along its first three axes. Later axes are dense. */
+/* A tensor's address, and its strides in bytes along its first three axes. Later axes are dense. Others point to a span,
+ * or hold NULL for a tensor that is absent: ctypes sets a pointer several times faster than a nested struct. */
 struct span { i64 address, row, head, step; };
 
 /* A run of entries: packed blocks if it has scales, else exact tokens. */
 struct segment {
     i64 entries;
     const i64 *rows; /* the stored row that each row of the batch reads; NULL if each reads its own */
-    struct span keys, values, key_scales, value_scales;
+    const struct span *keys, *values, *key_scales, *value_scales;
 };
 
 /* Segments of one kind, which have `entries` in all. */
@@ -28,7 +29,7 @@ struct call {
     float scale, softcap; /* 0 for no cap */
     struct side keys, values;
     struct region first, sealed, exact;
-    struct span query, mask, sinks, first_columns;
+    const struct span *query, *mask, *sinks, *first_columns;
     i64 query_format, mask_format, sink_format;
     float *output;
 };

@@ -1,5 +1,6 @@
 """The structs of `abi.h`, which explains their fields, and the way that a tensor gets into one."""
 
+import struct
 from ctypes import Structure, c_char_p, c_float, c_int64, c_void_p
 from typing import Any
 
@@ -10,6 +11,8 @@ import kvplugins
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 MASK_FORMATS = {**FORMATS, torch.bool: 3}
+_SPAN = struct.Struct("4q")  # address, row, head, step
+_SpanPointer = c_char_p  # to what `span` returns
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
@@ -20,15 +23,11 @@ class Pool(Structure):
     _fields_ = _fields(c_int64, "threads parallel")
 
 
-class Span(Structure):
-    _fields_ = _fields(c_int64, "address row head step")
-
-
 class Segment(Structure):
     _fields_ = (
         *_fields(c_int64, "entries"),
         *_fields(c_void_p, "rows"),
-        *_fields(Span, "keys values key_scales value_scales"),
+        *_fields(_SpanPointer, "keys values key_scales value_scales"),
     )
 
 
@@ -47,7 +46,7 @@ class Call(Structure):
         *_fields(c_float, "scale softcap"),
         *_fields(Side, "keys values"),
         *_fields(Region, "first sealed exact"),
-        *_fields(Span, "query mask sinks first_columns"),
+        *_fields(_SpanPointer, "query mask sinks first_columns"),
         *_fields(c_int64, "query_format mask_format sink_format"),
         *_fields(c_void_p, "output"),
     )
@@ -57,19 +56,23 @@ class Quantization(Structure):
     _fields_ = (*_fields(Pool, "pool"), *_fields(c_int64, "blocks depth lanes bits group rounds input codes scales"))
 
 
-def span(x: Tensor, alive: list[Tensor]) -> tuple[int, int, int, int]:
-    """The fields of a `Span` for `x`, or for a copy if its later axes are not dense. `alive` gets the one it names."""
+def span(x: Tensor, alive: list[Any]) -> bytes:
+    """A `struct span` for `x`, or for a copy if its later axes are not dense. `alive` gets the one that it names."""
     if not x.is_cpu:
         raise kvplugins.KVPluginsError(f"The C kernel got a tensor on {x.device}.")
-    if not x.is_contiguous() and not _is_dense_after_three_axes(x):
+    strides = x.stride()
+    if not _is_dense_after_three_axes(x, strides):
         x = x.contiguous()
+        strides = x.stride()
     alive.append(x)
-    strides, size = x.stride(), x.itemsize
-    return x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size
+    size = x.itemsize
+    return _SPAN.pack(x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size)
 
 
-def _is_dense_after_three_axes(x: Tensor) -> bool:
-    shape, strides, dense = x.shape, x.stride(), 1
+def _is_dense_after_three_axes(x: Tensor, strides: tuple[int, ...]) -> bool:
+    if strides[3:] == (1,) or x.is_contiguous():  # the usual cases, which are quicker to see
+        return True
+    shape, dense = x.shape, 1
     for axis in range(len(shape) - 1, 2, -1):
         if strides[axis] != dense and shape[axis] > 1:
             return False

@@ -29,7 +29,7 @@ static int run_task(const void *shared, i64 index) {
     };
     task.skips_hidden = may_skip_hidden(&task);
     for (i64 row = 0; row < rows; row++) {
-        const char *from = at_query(c, &c->query, batch, head, row);
+        const char *from = at_query(c, c->query, batch, head, row);
         for (i64 k = 0; k < key_dim; k += WIDTH)
             store(query + row * query_stride + k, load(from, k, key_dim - k, c->query_format) * c->scale);
         task.maximum[row] = -FLT_MAX;
@@ -53,11 +53,11 @@ INLINE void merge_row(const struct job *job, i64 batch, i64 head, i64 row) {
     const float *results = job->results + (batch * c->heads + head) * job->splits * size;
     const float *partials = results + row * stride, *maxima = results + rows * stride + row, *sums = maxima + rows;
     float sink = -INFINITY;
-    if (c->sinks.address) sink = load(at_query(c, &c->sinks, batch, head, row), 0, 1, c->sink_format)[0];
+    if (c->sinks) sink = load(at_query(c, c->sinks, batch, head, row), 0, 1, c->sink_format)[0];
 
     float peak = sink;
     for (i64 s = 0; s < job->splits; s++) peak = fmaxf(peak, maxima[s * size]);
-    float sum = c->sinks.address ? expf(sink - peak) : 0;
+    float sum = c->sinks ? expf(sink - peak) : 0;
     for (i64 s = 0; s < job->splits; s++) sum += expf(maxima[s * size] - peak) * sums[s * size];
     float *output = memset(c->output + ((batch * c->heads + head) * rows + row) * dim, 0, dim * sizeof(float));
     if (sum == 0) return; /* a row that sees nothing gets zeros, as in torch */

@@ -61,9 +61,9 @@ def torch_parallel() -> int:
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
-def _pool() -> tuple[int, int]:
+def _pool() -> abi.Pool:
     parallel = torch_parallel()
-    return torch.get_num_threads() if parallel else 1, parallel
+    return abi.Pool(torch.get_num_threads() if parallel else 1, parallel)
 
 
 def is_faster(call: kvplugins.Attention) -> bool:
@@ -94,8 +94,8 @@ def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None
     form, query = checked_form(call, packing), call.query
     batch, query_heads, queries, _ = query.shape
     key_bits, value_bits, group_size = packing or _NO_BLOCKS
-    output = query.new_empty((batch, query_heads, queries, form.value_dim), dtype=torch.float32)
-    alive: list[Tensor] = []  # all that the kernel gets an address of
+    output = query.new_empty(batch, query_heads, queries, form.value_dim, dtype=torch.float32)
+    alive: list[Any] = []  # all that the kernel gets an address of
     arguments = abi.Call(
         pool=_pool(),
         batch=batch,
@@ -106,8 +106,8 @@ def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None
         group=group_size,
         skip=call.skip,
         scale=call.scale,
-        keys=(form.key_dim, key_bits, FORMATS[form.key_dtype]),
-        values=(form.value_dim, value_bits, FORMATS[form.value_dtype]),
+        keys=abi.Side(form.key_dim, key_bits, FORMATS[form.key_dtype]),
+        values=abi.Side(form.value_dim, value_bits, FORMATS[form.value_dtype]),
         query=abi.span(query, alive),
         query_format=FORMATS[query.dtype],
         output=output.data_ptr(),
@@ -129,7 +129,7 @@ def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None
             raise kvplugins.KVPluginsError(f"softcap must be positive and finite, not {call.softcap}.")
     if library().kv_attend(arguments, _level(level)):
         raise MemoryError("The attention kernel could not allocate its scratch memory.")
-    return output if query.dtype == torch.float32 else output.to(query.dtype)
+    return output if query.dtype == torch.float32 else output.to(dtype=query.dtype)
 
 
 def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 /* The two products of attention over one tile: keys turn queries into scores, and values turn weights into output. */
 #define packed_rows NAME(packed_rows)
+#define prefetch NAME(prefetch)
 #define exact_scores NAME(exact_scores)
 #define exact_values NAME(exact_values)
 #define multiply_as NAME(multiply_as)
@@ -59,6 +60,12 @@ INLINE void packed_rows(const int rows, const int bits, struct matrix out, struc
     }
 }
 
+/* Fetch what lies AHEAD of `count` numbers of a token, once for each cache line. */
+INLINE void prefetch(const char *token, i64 index, i64 count, const int format) {
+    const i64 size = format == FLOAT32 ? 4 : 2;
+    for (i64 byte = 0; byte < count * size; byte += 64) __builtin_prefetch(token + AHEAD + index * size + byte);
+}
+
 /* out[r][t] = in[r] . keys[t]. The lanes of WIDTH tokens' products are summed together, by folding pairs. */
 INLINE void exact_scores(const int rows, const int format, struct matrix out, struct matrix in, const struct source *keys,
                          i64 dim) {
@@ -69,22 +76,24 @@ INLINE void exact_scores(const int rows, const int format, struct matrix out, st
             const char *odd = keys->data[least(t + 2 * i + 1, keys->count - 1)];
             vec sums[ROWS][2] = {0};
             i64 k = 0;
-#define DOT(count) { \
-                __builtin_prefetch(even + AHEAD + k * (format == FLOAT32 ? 4 : 2)); \
-                __builtin_prefetch(odd + AHEAD + k * (format == FLOAT32 ? 4 : 2)); \
-                const vec a = load(even, k, count, format), b = load(odd, k, count, format); \
-                UNROLLED for (int r = 0; r < rows; r++) { \
-                    const vec x = load(in.data, r * in.stride + k, WIDTH, FLOAT32); \
-                    sums[r][0] += x * a, sums[r][1] += x * b; \
+#define DOT(vectors, lanes) { \
+                prefetch(even, k, vectors * WIDTH, format), prefetch(odd, k, vectors * WIDTH, format); \
+                UNROLLED for (int v = 0; v < vectors; v++) { \
+                    const vec a = load(even, k + v * WIDTH, lanes, format), b = load(odd, k + v * WIDTH, lanes, format); \
+                    UNROLLED for (int r = 0; r < rows; r++) { \
+                        const vec x = load(in.data, r * in.stride + k + v * WIDTH, WIDTH, FLOAT32); \
+                        sums[r][0] += x * a, sums[r][1] += x * b; \
+                    } \
                 } \
             }
-            for (; k + WIDTH <= dim; k += WIDTH) DOT(WIDTH)
-            if (k < dim) DOT(dim - k)
-            UNROLLED for (int r = 0; r < rows; r++) pairs[r][i] = fold(sums[r][0], sums[r][1]);
+            for (; k + 4 * WIDTH <= dim; k += 4 * WIDTH) DOT(4, WIDTH)
+            for (; k + WIDTH <= dim; k += WIDTH) DOT(1, WIDTH)
+            if (k < dim) DOT(1, dim - k)
+            UNROLLED for (int r = 0; r < rows; r++) pairs[r][i] = fold_tree(sums[r][0], sums[r][1], 0);
         }
         UNROLLED for (int r = 0; r < rows; r++) {
-            UNROLLED for (int left = WIDTH / 4; left; left /= 2)
-                UNROLLED for (int i = 0; i < left; i++) pairs[r][i] = fold(pairs[r][2 * i], pairs[r][2 * i + 1]);
+            UNROLLED for (int left = WIDTH / 4; left; left /= 2) UNROLLED for (int i = 0; i < left; i++)
+                pairs[r][i] = fold_tree(pairs[r][2 * i], pairs[r][2 * i + 1], left == 1);
             store(out.data + r * out.stride + t, pairs[r][0]);
         }
     }
@@ -96,16 +105,18 @@ INLINE void exact_values(const int rows, const int format, struct matrix out, st
     i64 k = 0;
 #define WEIGH(vectors, lanes) { \
         vec sums[ROWS][vectors] = {0}; \
-        for (i64 t = 0; t < values->count; t++) UNROLLED for (int i = 0; i < vectors; i++) { \
+        for (i64 t = 0; t < values->count; t++) { \
             const char *token = values->data[t]; \
-            __builtin_prefetch(token + AHEAD + (k + i * WIDTH) * (format == FLOAT32 ? 4 : 2)); \
-            const vec a = load(token, k + i * WIDTH, lanes, format); \
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][i] += in.data[r * in.stride + t] * a; \
+            prefetch(token, k, vectors * WIDTH, format); \
+            UNROLLED for (int i = 0; i < vectors; i++) { \
+                const vec a = load(token, k + i * WIDTH, lanes, format); \
+                UNROLLED for (int r = 0; r < rows; r++) sums[r][i] += in.data[r * in.stride + t] * a; \
+            } \
         } \
         UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int i = 0; i < vectors; i++) \
             add_to(out.data + r * out.stride + k + i * WIDTH, sums[r][i]); \
     }
-    if (WIDTH == 16) /* only AVX-512 has the registers for this */
+    if (WIDTH == 16 || rows <= 3) /* only AVX-512 has the registers for more */
         for (; k + 4 * WIDTH <= dim; k += 4 * WIDTH) WEIGH(4, WIDTH)
     for (; k + 2 * WIDTH <= dim; k += 2 * WIDTH) WEIGH(2, WIDTH)
     for (; k < dim; k += WIDTH) WEIGH(1, dim - k)

@@ -1,7 +1,8 @@
 """Describes a call's stored tokens to the C kernel, as three regions: first tokens, sealed blocks and exact tokens."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +14,8 @@ from . import abi
 from .layout import Form, check_length, checked_entries
 
 
-class _Description(NamedTuple):
+@dataclass(slots=True)
+class _Description:
     """A segment that was checked. It must not refer to the segment, or `_known` would never let go of either."""
 
     form: Form
@@ -28,13 +30,15 @@ class _Description(NamedTuple):
 
 # Threads need no lock: at worst two describe the same segment, and each holds its own description during its call.
 _known: WeakKeyDictionary[kvplugins.Segment, _Description] = WeakKeyDictionary()
+_address = Tensor.data_ptr
 
 
-def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list[Tensor]) -> None:
-    """Check the stored tokens and set the regions of `arguments`. `alive` gets the tensors that those point into."""
+def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list[Any]) -> None:
+    """Check the stored tokens and set the regions of `arguments`. `alive` gets all that those point to."""
     keys, values = call.keys, call.values
     sealed: list[abi.Segment] = []
     exact: list[abi.Segment] = []
+    alive += sealed, exact
     blocks = tokens = 0
     if keys.blocks or values.blocks:
         if call.segments:
@@ -43,9 +47,9 @@ def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list
         sealed.append(_of_blocks(blocks, keys.blocks, values.blocks, alive))
     for segment in call.segments:
         known = _known.get(segment)
-        if known is None or known.form != form or known.addresses != [*map(Tensor.data_ptr, known.tensors)]:
+        if known is None or known.form != form or known.addresses != [*map(_address, known.tensors)]:
             known = _known[segment] = _describe(segment, form)
-        alive += known.tensors
+        alive.append(known)
         if not segment.sealed:
             exact.append(known.struct)
             tokens += known.entries
@@ -58,11 +62,13 @@ def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list
     exact.append(_of_tokens(tail, keys.tail, values.tail, alive))
     check_length(call, form, blocks, tokens + tail)
 
-    arguments.sealed = b"".join(sealed), blocks
-    arguments.exact = b"".join(exact), tokens + tail
+    arguments.exact = abi.Region(b"".join(exact), tokens + tail)
+    if sealed:
+        arguments.sealed = abi.Region(b"".join(sealed), blocks)
     if call.first_columns is not None and keys.first is not None and values.first is not None:
-        first = keys.first.shape[2]
-        arguments.first = bytes(_of_tokens(first, keys.first, values.first, alive)), first
+        first = _of_tokens(keys.first.shape[2], keys.first, values.first, alive)
+        alive.append(first)
+        arguments.first = abi.Region(bytes(first), first.entries)
 
 
 def _describe(segment: kvplugins.Segment, form: Form) -> _Description:

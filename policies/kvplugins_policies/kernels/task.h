@@ -50,11 +50,11 @@ INLINE void locate(const struct task *task, const struct region *region, i64 sta
     for (i64 found = 0; found < count; segment++, start = 0) {
         const i64 row = segment->rows ? segment->rows[task->batch] : task->batch;
         const i64 here = least(segment->entries - start, count - found);
-        list_entries(keys->data + found, &segment->keys, row, task->head, start, here);
-        list_entries(values->data + found, &segment->values, row, task->head, start, here);
+        list_entries(keys->data + found, segment->keys, row, task->head, start, here);
+        list_entries(values->data + found, segment->values, row, task->head, start, here);
         if (is_packed) {
-            list_entries(keys->scales + found, &segment->key_scales, row, task->head, start, here);
-            list_entries(values->scales + found, &segment->value_scales, row, task->head, start, here);
+            list_entries(keys->scales + found, segment->key_scales, row, task->head, start, here);
+            list_entries(values->scales + found, segment->value_scales, row, task->head, start, here);
         }
         found += here;
     }

@@ -11,12 +11,12 @@
 #define run_tile NAME(run_tile)
 
 INLINE const char *mask_row(const struct task *task, i64 row) {
-    return at_query(task->call, &task->call->mask, task->batch, task->head, row);
+    return at_query(task->call, task->call->mask, task->batch, task->head, row);
 }
 
 /* Apply one row's mask to `count` scores that start at `column`. */
 INLINE void apply_mask(const struct task *task, i64 row, float *scores, i64 column, i64 count) {
-    if (!task->call->mask.address) return;
+    if (!task->call->mask) return;
     const char *mask = mask_row(task, row);
     const i64 format = task->call->mask_format;
     for (i64 t = 0; t < count; t += WIDTH) {
@@ -44,7 +44,7 @@ static int hides(const struct task *task, i64 row, i64 column, i64 count) {
 
 /* A row that an additive mask hides entirely still weighs its columns, as in eager attention. */
 INLINE int may_skip_hidden(const struct task *task) {
-    if (!task->call->mask.address) return 0;
+    if (!task->call->mask) return 0;
     if (task->call->mask_format == BOOLEAN) return 1;
     for (i64 row = 0; row < task->rows; row++)
         if (hides(task, row, 0, task->call->length)) return 0;
@@ -63,7 +63,7 @@ INLINE int is_hidden(const struct task *task, i64 column, i64 count) {
 INLINE void mask_first_tokens(const struct task *task, i64 row, float *scores, i64 start, i64 count) {
     const struct call *c = task->call;
     for (i64 i = 0; i < count; i++) {
-        const i64 place = *(const i64 *)at(&c->first_columns, task->batch, task->head, start + i);
+        const i64 place = *(const i64 *)at(c->first_columns, task->batch, task->head, start + i);
         if (0 <= place && place < c->length) apply_mask(task, row, scores + i, place, 1);
         else scores[i] = -INFINITY;
     }
@@ -74,7 +74,7 @@ INLINE void mask_columns(const struct task *task, i64 row, float *scores, i64 co
     const struct call *c = task->call;
     apply_mask(task, row, scores, column, count);
     for (i64 i = 0; i < c->first.entries; i++) {
-        const i64 place = *(const i64 *)at(&c->first_columns, task->batch, task->head, i);
+        const i64 place = *(const i64 *)at(c->first_columns, task->batch, task->head, i);
         if (column <= place && place < column + count) scores[place - column] = -INFINITY;
     }
 }

@@ -1,4 +1,4 @@
-/* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Only widening loads need intrinsics. */
+/* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Only widening loads and one fold need intrinsics. */
 #define vec NAME(vec)
 #define ivec NAME(ivec)
 #define splat NAME(splat)
@@ -11,6 +11,7 @@
 #define add_to NAME(add_to)
 #define first_lanes NAME(first_lanes)
 #define fold NAME(fold)
+#define fold_tree NAME(fold_tree)
 #define total NAME(total)
 #define any NAME(any)
 #define split_exp NAME(split_exp)
@@ -85,6 +86,16 @@ INLINE vec fold(vec a, vec b) {
     return __builtin_shufflevector(a, b, EVERY_OTHER(0)) + __builtin_shufflevector(a, b, EVERY_OTHER(1));
 #else
     return __builtin_shuffle(a, b, (ivec){EVERY_OTHER(0)}) + __builtin_shuffle(a, b, (ivec){EVERY_OTHER(1)});
+#endif
+}
+
+/* One level of a tree of folds that takes WIDTH vectors to one, whose lane i is the total of vector i. */
+INLINE vec fold_tree(vec a, vec b, int is_root) {
+#if WIDTH == 8 /* shuffles across the halves of a register are slow, and only the root needs them */
+    if (is_root) return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+#else
+    return fold(a, b);
 #endif
 }
 
