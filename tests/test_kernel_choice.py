@@ -42,7 +42,7 @@ def test_the_note_for_cuda_names_the_limits_of_the_triton_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("segments", "rows", "taken"), [(0, 128, True), (0, 129, False), (1, 256, True), (3, 257, False)]
+    ("segments", "rows", "taken"), [(0, 128, True), (0, 129, False), (1, 160, True), (3, 161, False)]
 )
 def test_the_c_kernel_takes_more_rows_where_torch_would_copy(segments, rows, taken, monkeypatch):
     monkeypatch.setattr(cpu, "instruction_sets", lambda: ("portable", "AVX2"))

@@ -70,7 +70,7 @@ def span(x: Tensor, alive: list[Any]) -> bytes:
 
 
 def _is_dense_after_three_axes(x: Tensor, strides: tuple[int, ...]) -> bool:
-    if strides[3:] == (1,) or x.is_contiguous():  # the usual cases, which are quicker to see
+    if x.is_contiguous() or strides[3:] == (1,):  # the usual cases, which are quicker to see
         return True
     shape, dense = x.shape, 1
     for axis in range(len(shape) - 1, 2, -1):

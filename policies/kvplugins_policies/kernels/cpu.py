@@ -21,7 +21,7 @@ _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
 # The most query rows per stored head that the kernel takes. Beyond them, torch's matrix product is faster.
 MAX_PACKED_ROWS = 256
-MAX_SEGMENTED_ROWS = 256
+MAX_SEGMENTED_ROWS = 160
 MAX_EXACT_ROWS = 128
 MAX_PORTABLE_SEGMENTED_ROWS = 16
 MAX_PORTABLE_EXACT_ROWS = 8
@@ -76,7 +76,9 @@ def is_faster(call: kvplugins.Attention) -> bool:
     if call.sink_logits is not None and call.sink_logits.requires_grad and torch.is_grad_enabled():
         return False  # no gradient passes through the kernel
     rows = query.shape[1] * query.shape[2] // call.keys.tail.shape[1]
-    if call.keys.blocks or call.first_columns is not None or (call.segments and call.segments[0].sealed):
+    is_packed = call.keys.blocks or call.first_columns is not None or (call.segments and call.segments[0].sealed)
+    needs_eager = call.softcap is not None or call.sink_logits is not None  # torch has no fused kernel for these
+    if is_packed or needs_eager:
         return rows <= MAX_PACKED_ROWS
     is_portable = len(instruction_sets()) == 1
     # torch would first copy segments and tail into one tensor. Their number must not matter here, or the same tokens

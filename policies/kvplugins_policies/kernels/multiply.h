@@ -1,10 +1,37 @@
 /* The two products of attention over one tile: keys turn queries into scores, and values turn weights into output. */
+#define packed_lanes NAME(packed_lanes)
 #define packed_rows NAME(packed_rows)
 #define prefetch NAME(prefetch)
 #define exact_scores NAME(exact_scores)
 #define exact_values NAME(exact_values)
 #define multiply_as NAME(multiply_as)
 #define multiply NAME(multiply)
+
+/* The inner loop of `packed_rows`, for `vectors` whole vectors of lanes that start at `lane`. */
+INLINE void packed_lanes(const int rows, const int bits, const int vectors, struct matrix out, i64 lane,
+                         struct matrix folded, const vec *bias, const uint8_t *codes, i64 depth, i64 lanes) {
+    const int per_byte = 8 / bits;
+    vec sums[ROWS][4];
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = bias[r];
+    const uint8_t *bytes = codes + lane;
+    for (i64 k = 0; k < depth; k += per_byte, bytes += lanes) {
+        __builtin_prefetch(bytes + AHEAD);
+        ivec packed[4];
+        UNROLLED for (int v = 0; v < vectors; v++) packed[v] = load_bytes(bytes + v * WIDTH, WIDTH);
+        UNROLLED for (int i = 0; i < per_byte; i++) {
+            const int keep = i + 1 < per_byte ? (1 << bits) - 1 : -1;
+            vec code[4];
+            UNROLLED for (int v = 0; v < vectors; v++)
+                code[v] = __builtin_convertvector(packed[v] >> (i * bits) & keep, vec);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                const float x = folded.data[r * folded.stride + k + i];
+                UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += x * code[v];
+            }
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+        add_to(out.data + r * out.stride + lane + v * WIDTH, sums[r][v]);
+}
 
 /* out[r][lane] += sum over k of in[r][k] * block[k][lane], with the scales folded into `in` and the offsets into a bias. */
 INLINE void packed_rows(const int rows, const int bits, struct matrix out, struct matrix in, struct matrix folded,
@@ -26,26 +53,11 @@ INLINE void packed_rows(const int rows, const int bits, struct matrix out, struc
         UNROLLED for (int r = 0; r < rows; r++) bias[r] = splat(total(bias[r]));
         const i64 end = least(lanes, (g + 1) * group);
         i64 lane = g * group;
-        for (; lane + 2 * WIDTH <= end; lane += 2 * WIDTH) {
-            vec sums[ROWS][2];
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = bias[r];
-            const uint8_t *bytes = codes + lane;
-            for (i64 k = 0; k < depth; k += per_byte, bytes += lanes) {
-                __builtin_prefetch(bytes + AHEAD);
-                const ivec left = load_bytes(bytes, WIDTH), right = load_bytes(bytes + WIDTH, WIDTH);
-                UNROLLED for (int i = 0; i < per_byte; i++) {
-                    const int keep = i + 1 < per_byte ? (1 << bits) - 1 : -1;
-                    const vec a = __builtin_convertvector(left >> (i * bits) & keep, vec);
-                    const vec b = __builtin_convertvector(right >> (i * bits) & keep, vec);
-                    UNROLLED for (int r = 0; r < rows; r++) {
-                        const float x = folded.data[r * folded.stride + k + i];
-                        sums[r][0] += x * a, sums[r][1] += x * b;
-                    }
-                }
-            }
-            UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int i = 0; i < 2; i++)
-                add_to(out.data + r * out.stride + lane + i * WIDTH, sums[r][i]);
-        }
+        if (rows == 1) /* it needs more sums to keep the multipliers busy */
+            for (; lane + 4 * WIDTH <= end; lane += 4 * WIDTH)
+                packed_lanes(rows, bits, 4, out, lane, folded, bias, codes, depth, lanes);
+        for (; lane + 2 * WIDTH <= end; lane += 2 * WIDTH)
+            packed_lanes(rows, bits, 2, out, lane, folded, bias, codes, depth, lanes);
         for (; lane < end; lane += WIDTH) { /* what is left of a narrow or ragged group */
             const i64 count = least(end - lane, WIDTH);
             vec sums[ROWS];

@@ -100,7 +100,7 @@ INLINE vec fold_tree(vec a, vec b, int is_root) {
 }
 
 INLINE float total(vec x) {
-    for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold(x, x);
+    for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold_tree(x, x, lanes == 2);
     return x[0];
 }
 
