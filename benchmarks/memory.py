@@ -73,8 +73,8 @@ def peak(options):
 def page_out(cache):
     """Write the cache's pages to their files, and drop them from memory."""
     libc = ctypes.CDLL(None)
-    for x in cache.state().values():
-        if x.ndim:
+    for _, part in cache.named_parts():
+        for x in part.allocations(on_disk=True):
             span = ctypes.c_void_p(x.untyped_storage().data_ptr()), ctypes.c_size_t(x.untyped_storage().nbytes())
             if libc.msync(*span, _MS_SYNC) or libc.madvise(*span, _MADV_PAGEOUT):
                 raise OSError("cannot page the cache out")

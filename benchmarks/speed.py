@@ -59,28 +59,33 @@ def batch(options):
         print(f"{name:20} {ms[name]:6.1f} ms  {ms[name] / ms[STATIC]:.2f}x static")
 
 
+def append(model, cache, tokens=1):
+    """The cache's own share of a step."""
+    x = torch.ones(1, model.config.num_key_value_heads, tokens, model.config.head_dim, device=model.device)
+    for index in range(len(cache)):
+        cache.update(x, x, index)
+
+
 def growth(options):
-    """steps at 8,000 and 80,000 tokens, float32, and the slowest of those where a buffer grows or a block is sealed"""
+    """steps at 8,000 and 80,000 tokens, float32, and the slowest of those that allocate, merge or seal"""
     model = load(torch.float32, options.device)
     for tokens in (8000, 80000):
         caches = {name: filled(model, name, tokens) for name in (DYNAMIC, "auto", "kivi")}
+        # A cache that grew in small steps has as many segments as it may, so each new one makes it merge two.
+        caches["auto, grown"] = filled(model, "auto", 200)
+        for _ in range((tokens - 200) // 8):
+            append(model, caches["auto, grown"], 8)
         ms = step_ms(model, caches, steps=10)
         print(f"{tokens:6} {DYNAMIC:14} {ms[DYNAMIC]:7.1f} ms")
         del caches[DYNAMIC]
         for name, cache in caches.items():
             nbytes = cache.nbytes
-            # Every layer outgrows its buffers within 7% more tokens. Time the cache's own share of those steps.
-            x = torch.randn(1, model.config.num_key_value_heads, 1, model.config.head_dim, device=model.device)
-
-            def append(cache=cache, x=x):
-                for index in range(len(cache)):
-                    cache.update(x, x, index)
-
-            times = [1e3 * measure.seconds(model.device, append) for _ in range(tokens * 7 // 100)]
+            # Every layer runs out of room within 7% more tokens.
+            times = [1e3 * measure.seconds(model.device, append, model, cache) for _ in range(tokens * 7 // 100)]
             slowest, average = (ms[name] + extra - median(times) for extra in (max(times), mean(times)))
             print(
                 f"{tokens:6} {name:14} {ms[name]:7.1f} ms  mean {average:.1f}  "
-                f"slowest {slowest:.1f}  {nbytes / 2**20:.0f} MiB"
+                f"slowest {slowest:.1f}, {slowest / ms[name]:.2f}x  {nbytes / 2**20:.0f} MiB"
             )
 
 
@@ -124,6 +129,20 @@ def layers(options):
             ms = step_ms(model, caches, steps=60)
             ratios = "  ".join(f"{name} {ms[name] / ms[DYNAMIC]:.2f}x" for name in ("auto", "kivi"))
             print(f"{model_type:13} {tokens:5} tokens  stock {ms[DYNAMIC]:5.1f} ms  {ratios}")
+
+
+def eager(options):
+    """the time that 8,000 tokens add to a step on random models with eager attention, at batch 4, float32"""
+    sizes = {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 8, "head_dim": 64}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072}
+    for model_type, changes in {"gemma2": {}, "gpt_oss": {"num_local_experts": 4}, "llama": {}}.items():
+        config = transformers.AutoConfig.for_model(model_type, **sizes, **changes)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model, names = model.to(options.device).eval(), (DYNAMIC, "auto", "kivi")
+        ms = step_ms(model, {(name, n): filled(model, name, n, rows=4) for name in names for n in (64, 8064)}, 4, 20)
+        added = {name: ms[name, 8064] - ms[name, 64] for name in names}
+        ratios = "  ".join(f"{name} {added[name]:+.1f} ms, {added[name] / added[DYNAMIC]:.3f}x" for name in names[1:])
+        print(f"{model_type:8} stock {added[DYNAMIC]:+6.1f} ms  {ratios}")
 
 
 def llama8b(options):
@@ -172,4 +191,4 @@ def configure(parser):
 
 
 if __name__ == "__main__":
-    run(__doc__, [context, short, prefill, batch, growth, bandwidth, layers, llama8b, plot], configure)
+    run(__doc__, [context, short, prefill, batch, growth, bandwidth, layers, eager, llama8b, plot], configure)

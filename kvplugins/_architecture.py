@@ -43,7 +43,13 @@ class Layer:
     can_preallocate: bool = True
     """False if attention cannot mask the unused end of a fixed-shape buffer."""
     fusable: bool = True
-    """Whether cached keys and values go straight to torch's scaled dot-product attention."""
+    """Whether cached keys and values go, unchanged, to attention that a codec's `attend` may stand in for."""
+    host_attends: bool = False
+    """Whether that goes through transformers' attention interface, where the host can make the layer's own mask."""
+    attention_needs: tuple[str, ...] = ()
+    """What a codec must understand to attend here: any of `softcap` and `sink_logits`."""
+    position_bias: bool = False
+    """Whether attention adds a bias for the positions that the mask covers, so that those must be the true ones."""
     cross_attention: bool = False
     """The layer caches another input, such as an image. It stays exact and is never cropped."""
     scan: Literal["resumes", "stepwise", "restarts"] = "resumes"

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._architecture import Architecture, Layer
+from ._attention.reader import attends, understood_by
 from ._errors import KVPluginsError
+from ._masks import wider_masks
 from ._options import instantiate, plain
 from ._plan import LayerPlan, Plan
 from ._policy import Codec, PartPolicy, Placement, Policy, Retention, Window
@@ -48,7 +50,7 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
             if label not in served:
                 raise KVPluginsError(_serves_nothing(label, layers, architecture))
     planned.sort(key=lambda plan: plan.layer.index)
-    _check_masks(planned)
+    wider_masks(planned)  # raises if there are none
 
     notes = []
     if not architecture.takes_cache:
@@ -186,6 +188,8 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
         engine["retention"] = chosen["kv"].policy.keeps(layer)
     _check_declarations(layer, engine.get("codec"), engine.get("retention"))
     notes += _engine_notes(layer, engine.get("codec"), engine.get("retention"))
+    if "kv" in chosen and not chosen["kv"].policy.compileable:
+        notes.append("no fused kernel: the model attends to what the part returns")
     remarks = [policy.remark(layer) for choice in choices for policy in (choice.origin, choice.policy)]
     labels = dict.fromkeys(choice.label for choice in choices if choice.label != "auto")
     return LayerPlan(
@@ -237,9 +241,11 @@ def _engine_notes(layer: Layer, codec: Codec | None, retention: Window | Retenti
     elif codec.tolerance:
         yield "lossy: quantized"
     if not layer.fusable:
-        yield "no fused kernel: the model does not pass its cache straight to SDPA"
-    elif type(codec).attend is Codec.attend:
+        yield "no fused kernel: the model's own attention runs on the decoded cache"
+    elif not attends(codec):
         yield "no fused kernel: the codec has none"
+    elif missing := set(layer.attention_needs) - understood_by(codec, layer):
+        yield f"no fused kernel where the model uses {' or '.join(sorted(missing))}: the codec's does not know that"
 
 
 def _serves_nothing(label: str, layers: list[Layer], architecture: Architecture) -> str:
@@ -260,33 +266,3 @@ def _serves_nothing(label: str, layers: list[Layer], architecture: Architecture)
         f"{label} serves no layer: it does not apply to these {kinds} layers with these options.{''.join(reasons)} "
         "Use 'auto' or another policy; `kvplugins list` describes them."
     )
-
-
-def _check_masks(plans: list[LayerPlan]) -> None:
-    """transformers sizes one mask for all the layers of a kind, so they must return equally many tokens."""
-    plans = [plan for plan in plans if plan.retention is not None and not plan.layer.cross_attention]
-    firsts: dict[int | None, LayerPlan] = {}
-    for plan in plans:
-        if (_fixed(plan) is None) != (_fixed(plans[0]) is None):
-            other, reason = plans[0], "fixed-shape buffers need their own kind of mask on every layer"
-        elif _extent(plan) != _extent(other := firsts.setdefault(plan.layer.window, plan)):
-            reason = "they share one attention mask, but would hold different numbers of tokens"
-        else:
-            continue
-        raise KVPluginsError(
-            f"Layer {other.layer.index} ({other.policy}) and layer {plan.layer.index} ({plan.policy}) cannot work "
-            f"together: {reason}. Give them the same window, budget or length."
-        )
-
-
-def _fixed(plan: LayerPlan) -> PartPolicy | None:
-    return next((policy for policy in plan.parts if policy.part == "kv" and policy.compileable), None)
-
-
-def _extent(plan: LayerPlan) -> object:
-    """What decides how many tokens a layer returns."""
-    if isinstance(plan.retention, Window):
-        return plan.retention.held, _fixed(plan)
-    codec = plan.codec
-    sealing = (codec.block_tokens, codec.residual) if codec and codec.residual is not None else None
-    return "score", plan.retention and plan.retention.budget, sealing

@@ -107,13 +107,13 @@ class ZeroesButKeepsTheLength(PagedKV):
 @caught_by("reset.stale")
 class ResetForgetsTheCodes(Quantized):
     def reset(self):
-        self.stale = self._tracks[0].blocks["codes"].view().clone() if getattr(self, "_blocks", 0) else None
+        self.stale = self.state()["keys.blocks.codes"] if getattr(self, "_store", None) and self.blocks else None
         super().reset()
 
     def update(self, keys, values):
         result = super().update(keys, values)
-        if self.stale is not None and self._blocks:
-            self._tracks[0].blocks["codes"].view()[:, :, :1] = self.stale[:, :, :1]
+        if self.stale is not None and self.blocks:
+            self._store.sealed.pieces[0].stored["keys.codes"][:, :, :1] = self.stale[:, :, :1]
         return result
 
 
@@ -167,7 +167,7 @@ class GivesValuesTheDtypeOfKeys(PagedKV):
 @caught_by("crop.sealed")
 class CropMissesSealedBlocks(Quantized):
     def crop(self, tokens):
-        missed = max(tokens - self._tracks[0].tail.length, 0) if self._tracks else 0
+        missed = max(tokens - self._store.exact.length, 0) if self._store else 0
         super().crop(tokens - missed)
         self._seen -= missed
 
@@ -208,12 +208,9 @@ class CropForgetsTheTail(IndexStreams):
 @caught_by("rows.select")
 class MovesOnlyTheTail(Quantized):
     def select(self, rows):
-        blocks = [track.blocks for track in self._tracks]
-        for track in self._tracks:
-            track.blocks = {}
+        unmoved = self._store.sealed.fork()
         super().select(rows)
-        for track, kept in zip(self._tracks, blocks):
-            track.blocks = kept
+        self._store.sealed = unmoved
 
 
 @caught_by("rows.recorded")
@@ -275,7 +272,7 @@ class HasAFixedScale(Int8):
 @caught_by("error.drift")
 class EncodesEverythingAgain(Quantized):
     def update(self, keys, values):
-        if self._blocks:
+        if self.blocks:
             held = [x.clone() for x in self.read()]
             self.reset()
             super().update(*held)
@@ -403,7 +400,7 @@ class SeedsTheGlobalGenerator(Int8):
 @caught_by("state.read")
 class ReadsOnlyTheTail(Quantized):
     def read(self):
-        return tuple(track.tail.read() for track in self._tracks)
+        return tuple(self._store.exact.read().values()) if self._store else None
 
 
 @caught_by("layers.deep")

@@ -29,3 +29,7 @@ def policy_for(cls):
 
 class Quantized(Engine):
     """Its subclasses get `QUANTIZER` as their codec."""
+
+    @property
+    def blocks(self):
+        return self._store.blocks if self._store else 0

@@ -1,5 +1,6 @@
 """Runs the policies on every tiny architecture. As a script, it rewrites the table in docs/supported-models.md."""
 
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,8 @@ from kvplugins_policies.kernels import cpu
 from models import CONFIGS, SMALL_KIVI, build, close, generate, tokens
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-models.md"
-HEADER = "| Model type | Layers | `auto` | `kivi` | Fused | `static` | Forced window |\n|---|---|---|---|---|---|---|\n"
+COLUMNS = ["Model type", "Layers", "`auto`", "`kivi`", "Fused", "`static`", "Forced window", "Uneven"]
+HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|\n"
 WINDOW, SINKS = 3, 1
 
 
@@ -51,6 +53,20 @@ def stock_window(model):
         yield
 
 
+def masked_window(model):
+    """The same by the model's own mask, so that the sinks keep their true positions in its bias."""
+    source = sys.modules[type(model).__module__]
+    create = source.create_causal_mask
+
+    def windowed(*args, **kwargs):
+        mask = create(*args, **kwargs)
+        if mask.shape[2] == 1:
+            mask[..., SINKS:-WINDOW] = -torch.inf
+        return mask
+
+    return mock.patch.object(source, "create_causal_mask", windowed)
+
+
 def check_kivi(kivi, stock):
     """Every layer is quantized, and its keys and values, like the logits, are stock's within what 8 bits lose."""
     cache = own_tokens(kivi.cache)
@@ -63,6 +79,28 @@ def check_kivi(kivi, stock):
             assert median_error(ours.values, theirs.values) < 0.02, f"the values of layer {index}"
     picks_tokens = any("index" in layer.parts for layer in cache.layers)  # rounding may make it pick others
     assert median_error(kivi.logits[:, 1:], stock.logits[:, 1:]) < (0.15 if picks_tokens else 0.03), "the logits"
+
+
+def check_plan(plan, kernel):
+    """The layers that reached the kernel are those for which the plan names no obstacle."""
+    with_keys = [layer for layer in plan.layers if layer.retention is not None]
+    promised = {layer.layer.index for layer in with_keys if "no fused kernel" not in " ".join(layer.notes)}
+    assert {call.args[0].keys.site.layer.index for call in kernel.call_args_list} == promised
+
+
+def allows_uneven_layers(model):
+    layers = kvplugins.plan(model).layers
+    full = [item.layer.index for item in layers if item.retention == kvplugins.Window() and item.layer.can_evict]
+    full = [index for index in full if not layers[index].layer.cross_attention]
+    try:
+        kvplugins.plan(model, layers={full[0]: f"sliding(window={WINDOW})"})
+    except kvplugins.KVPluginsError:
+        return False
+    return len(full) > 1 or (layers[full[0]].layer.fusable and layers[full[0]].layer.host_attends)
+
+
+def whole_masks(plans):
+    return {plan.layer.index: kvplugins.Window() for plan in plans if plan.retention and not plan.layer.window}
 
 
 def row(name):
@@ -97,19 +135,26 @@ def row(name):
     if kivi:
         check_kivi(kivi, stock)
         assert not kivi.logits.equal(auto.logits)
+        check_plan(own_tokens(kivi.cache).plan, kernel)
 
     steps = 6 if model.config.is_encoder_decoder else 3  # a decoder that starts from one token must fill the window
     window = run(f"sliding(window={WINDOW}, sinks={SINKS})", steps)
     forces = window is not None and "forced" in str(kvplugins.plan(model, f"sliding(window={WINDOW})"))
     if forces:
-        with stock_window(model):
+        has_bias = any(item.layer.position_bias for item in own_tokens(window.cache).plan.layers)
+        with masked_window(model) if has_bias else stock_window(model):
             close(window.logits, generate(model, ids, None, steps, use_cache=True, logits_processor=[replay]).logits)
         assert not window.logits.allclose(stock.logits[:, :steps], atol=1e-3)
     elif window:
         close(window.logits, stock.logits[:, :steps])
 
+    is_uneven = forces and allows_uneven_layers(model)
+    if is_uneven:  # the model's mask covers the whole sequence, as it would beside a layer that keeps everything
+        with mock.patch("kvplugins.hf.cache.wider_masks", whole_masks):
+            close(run(f"sliding(window={WINDOW}, sinks={SINKS})", steps).logits, window.logits)
+
     kinds = dict.fromkeys(layer.layer.kind.removesuffix("_attention") for layer in kvplugins.plan(model).layers)
-    cells = ["yes" if works else "no" for works in (auto, kivi, kernel.called, static, forces)]
+    cells = ["yes" if works else "no" for works in (auto, kivi, kernel.called, static, forces, is_uneven)]
     return f"| {name} | {', '.join(kinds) or 'takes no cache'} | {' | '.join(cells)} |\n"
 
 

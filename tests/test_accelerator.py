@@ -21,7 +21,8 @@ def test_offloading_changes_no_logit(spec, options, to):
 
 def test_offloaded_tokens_are_pinned():
     cache, x = kvplugins.make_cache(layers_config("full"), "offloaded(to='cpu')"), noise(99).cuda()
-    assert cache.update(x, x, 0)[0].is_cuda and cache.state()["0.kv.keys.tail"].is_pinned()
+    assert cache.update(x, x, 0)[0].is_cuda
+    assert all(allocation.is_pinned() for allocation in cache.layers[0].kv.allocations())
 
 
 def test_decoding_never_waits_for_the_device():

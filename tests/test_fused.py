@@ -7,7 +7,7 @@ import torch
 from transformers.integrations.sdpa_attention import repeat_kv
 
 import kvplugins
-from kvplugins._storage import lazy
+from kvplugins._storage import coding
 from kvplugins_policies.kernels import cpu
 from models import SMALL_KIVI, build, close, generate, layers_config, left_padded, noise, tiny, tokens
 
@@ -19,15 +19,15 @@ def test_each_decode_step_is_one_kernel_call_per_layer_and_decodes_nothing(
     spec, dtype, padded, kernel_calls, monkeypatch
 ):
     model, (ids, mask) = build("llama").to(dtype), left_padded([140, 100 if padded else 140])
-    decoded, decode = [], lazy.decode
-    monkeypatch.setattr(lazy, "decode", lambda *args: decoded.append(bool(args[1].blocks)) or decode(*args))
+    decoded, decode = [], coding.decode
+    monkeypatch.setattr(coding, "decode", lambda *args: decoded.append(args) or decode(*args))
     generate(model, ids, spec, 4, mask)
     assert len(kernel_calls) == 3 * model.config.num_hidden_layers
-    assert not any(decoded)
+    assert not decoded
 
 
 @pytest.mark.parametrize("spec", ["auto", "kivi(residual=8)", "sliding(window=20, sinks=2)"])
-@pytest.mark.parametrize(("queries", "fused"), [(1, True), (8, True), (9, False)])
+@pytest.mark.parametrize(("queries", "fused"), [(1, True), (8, True), (20, True), (65, False)])
 def test_the_kernel_gives_the_logits_of_the_torch_path(spec, queries, fused, kernel_calls, monkeypatch):
     model, (ids, mask) = tiny("llama"), left_padded([140 + queries, 90])
     cache = kvplugins.make_cache(model, spec)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import kvplugins
 from models import SMALL_KIVI, assert_same_state, generate, layers_config, noise, state_of, tiny, tokens
@@ -80,19 +81,23 @@ def test_a_full_disk_leaves_every_layer_as_it_was(spec, warm, files_left, monkey
     if warm:
         model(ids[:, :start], cache=cache)
     before, twin, allocate = state_of(cache), copy.deepcopy(cache), os.posix_fallocate
-    attempts = [lambda: model(ids[:, start:], cache=cache)] + [lambda: cache.batch_repeat_interleave(2)] * warm
-    for attempt in attempts:
-        budget = iter(range(files_left))
+    budget = iter(range(files_left))
 
-        def fills_up(*args, budget=budget):
-            if next(budget, None) is None:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            allocate(*args)
+    def fills_up(*args):
+        if next(budget, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        allocate(*args)
 
-        with monkeypatch.context() as patch, pytest.raises(kvplugins.KVPluginsError, match="No space left.*directory"):
-            patch.setattr(os, "posix_fallocate", fills_up)
-            attempt()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", fills_up)
+        with pytest.raises(kvplugins.KVPluginsError, match="No space left.*directory"):
+            model(ids[:, start:], cache=cache)
         assert_same_state(cache, before)
+        if warm:  # rows and copies share the files, so they need no room
+            cache.batch_repeat_interleave(2)
+            cache = copy.deepcopy(cache)
+            cache.batch_select_indices(torch.tensor([1]))
+            assert_same_state(cache, before)
     assert model(ids[:, start:], cache=cache).logits.equal(model(ids[:, start:], cache=twin).logits)
 
 

@@ -43,8 +43,7 @@ def test_overrides_replace_the_whole_spec():
         ("auto", {"layers": {"0": "linear"}}, "serves no layer"),
         ("kivi+offloaded", {"bits": 2}, "ambiguous"),
         ("kivi(bits=2)", {"bits": 2}, "Give it once"),
-        ("sliding(window=4)", {"layers": {"1": "sliding(window=8)"}}, "share one attention mask"),
-        ("auto", {"layers": {"1": "sliding(window=8)"}}, "share one attention mask"),
+        ("static(max_length=9)", {"layers": {"1": "static(max_length=8)"}}, "share one attention mask"),
         ("static(max_length=9)", {"layers": {"1": "auto"}}, "fixed-shape"),
     ],
 )

@@ -78,11 +78,11 @@ def test_a_step_waits_for_its_layer_writes_new_tokens_and_prefetches_the_next(ma
     cache = kvplugins.make_cache(layers_config("full", "linear", "full"), "offloaded(to='cpu')")
     for index in (0, 2):
         cache.update(noise(20), noise(20), index)
-    one_side = ["compute waits for side", "side waits for compute", "write 1"]
+    claim, write = ["compute waits for side"], ["side waits for compute", "write 1"]
     for index, next_length in ((0, 20), (2, 21)):
         machine.log.clear()
         keys, _ = cache.update(noise(1), noise(1), index)
-        assert machine.log == [*one_side, *one_side, f"fetch {next_length}", f"fetch {next_length}"]
+        assert machine.log == 2 * claim + 2 * write + 2 * [f"fetch {next_length}"]
         assert keys.equal(torch.cat([noise(20), noise(1)], 2))
 
 

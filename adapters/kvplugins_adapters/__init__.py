@@ -2,7 +2,15 @@
 
 import kvplugins
 
-from .families import CrossAttention, EncoderDecoder, LatentAttention, Positions, Recurrent, SparseAttention
+from .families import (
+    CrossAttention,
+    EncoderDecoder,
+    LatentAttention,
+    Positions,
+    Recurrent,
+    ReworkedCache,
+    SparseAttention,
+)
 from .generic import Generic
 from .own_state import OwnState
 
@@ -17,5 +25,6 @@ def register_adapters() -> dict[str, type[kvplugins.Adapter]]:
         "own_state": OwnState,
         "positions": Positions,
         "recurrent": Recurrent,
+        "reworked_cache": ReworkedCache,
         "sparse_attention": SparseAttention,
     }

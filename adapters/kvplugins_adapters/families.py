@@ -30,16 +30,29 @@ class LatentAttention(_Family):
         return change_layers(architecture, changes)
 
 
+class ReworkedCache(_Family):
+    """JetMoE repeats the cached heads for its experts, and Doge computes a mask from the cached values."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+        if decoder.model_type == "jetmoe" or hasattr(decoder, "keep_window_size"):
+            return change_layers(architecture, lambda layer: {"fusable": False})
+        return architecture
+
+
 class SparseAttention(_Family):
     """Indexers pick tokens by their place, and size their streams by the length of the mask."""
 
     def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        # DeepSeek-V4 joins compressed entries to a window's keys, and uses its keys as values on every layer.
+        if any(layer.window and "index" in (layer.parts or ()) for layer in architecture.layers):
+            architecture = change_layers(architecture, lambda layer: {"fusable": False})
+
         def changes(layer: Layer) -> dict[str, Any]:
             if "index" not in (layer.parts or ()):
                 return {}
             size = index_bytes_per_token(decoder_of(config), layer)
-            fusable = layer.fusable and layer.window is None  # compressed entries are joined to a window's keys
-            return {"can_evict": False, "can_preallocate": False, "fusable": fusable, "index_bytes_per_token": size}
+            return {"can_evict": False, "can_preallocate": False, "index_bytes_per_token": size}
 
         return change_layers(architecture, changes)
 
@@ -78,9 +91,12 @@ class CrossAttention(_Family):
         cross = getattr(decoder_of(config), "cross_attention_layers", None)
         if not isinstance(cross, list | tuple):
             return architecture
-        return change_layers(
-            architecture, lambda layer: {"cross_attention": layer.index in cross, "can_preallocate": False}
-        )
+
+        def changes(layer: Layer) -> dict[str, Any]:
+            is_cross = layer.index in cross
+            return {"cross_attention": is_cross, "can_preallocate": False, "fusable": layer.fusable and not is_cross}
+
+        return change_layers(architecture, changes)
 
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.

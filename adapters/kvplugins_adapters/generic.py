@@ -1,14 +1,12 @@
-"""Describes any config by the layer types that transformers itself derives from it."""
+"""Gives the layers that transformers derives from a config their parts and sizes."""
 
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
-from transformers.cache_utils import get_layer_types_and_kwargs
 
 import kvplugins
 
-from ._config import decoder_of, first_set
+from ._config import change_layers, decoder_of, first_set
 
 _PARTS: dict[str, Any] = {
     "full_attention": ("kv",),
@@ -31,27 +29,19 @@ class Generic(kvplugins.Adapter):
     priority = -2
 
     def adapt(self, config: Any, architecture: kvplugins.Architecture) -> kvplugins.Architecture:
-        decoder = decoder_of(config)
-        try:
-            kinds, options = get_layer_types_and_kwargs(decoder)
-        except AttributeError:  # no layer count: only another adapter can describe this model
+        if not architecture.layers:  # no layer count: only another adapter can describe this model
             return architecture
+        decoder = decoder_of(config)
         dtype = first_set(decoder, "dtype") or first_set(config, "dtype")
-        fusable = _uses_sdpa(config, decoder)
-        layers = tuple(
-            kvplugins.Layer(
-                index=index,
-                count=len(kinds),
-                kind=kind,
-                parts=_PARTS.get(kind),
-                window=option.get("sliding_window"),
-                dtype=dtype if isinstance(dtype, torch.dtype) else torch.float32,
-                fusable=fusable,
-                **_sizes(layer_config, option.get("sliding_window") is not None),
-            )
-            for index, (kind, option, layer_config) in enumerate(zip(kinds, options, decoder.per_layer_config))
-        )
-        return kvplugins.Architecture(layers=layers)
+
+        def changes(layer: kvplugins.Layer) -> dict[str, Any]:
+            return {
+                "parts": _PARTS.get(layer.kind),
+                "dtype": dtype if isinstance(dtype, torch.dtype) else torch.float32,
+                **_sizes(decoder.per_layer_config[layer.index], layer.window is not None),
+            }
+
+        return change_layers(architecture, changes)
 
 
 def _sizes(config: Any, sliding: bool) -> dict[str, Any]:
@@ -65,11 +55,3 @@ def _sizes(config: Any, sliding: bool) -> dict[str, Any]:
         heads = 1
     dim = size("head_dim", "attention_head_dim", "d_kv", "dim_head") or size("hidden_size") // query_heads
     return {"heads": heads, "key_dim": dim, "value_dim": size("v_head_dim") or dim}
-
-
-def _uses_sdpa(config: Any, decoder: Any) -> bool:
-    """Whether the model runs SDPA, or will once it is loaded."""
-    if implementation := first_set(decoder, "_attn_implementation") or first_set(config, "_attn_implementation"):
-        return implementation == "sdpa"
-    classes = (mapping.get(type(config), None) for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING))
-    return getattr(next(filter(None, classes), None), "_supports_sdpa", True)

@@ -30,7 +30,8 @@ def feed(
     count = len(new[0])
     mask = mask_of(earlier, new).to(device)
     cache.set_attention_mask(mask)
-    answers = [Answer(cache.get_mask_sizes(count, index)) for index in range(len(cache.layers))]
+    cache.get_mask_sizes(count, 0)  # where a cache refuses a step whole
+    answers = [Answer(layer.get_mask_sizes(count)) for layer in cache.layers]
     for index, (layer, answer) in enumerate(zip(cache.layers, answers)):
         if "state" in layer.parts or "index" in layer.parts:
             x = torch.stack([features(row) for row in new]).to(device)

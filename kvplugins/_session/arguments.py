@@ -1,15 +1,13 @@
 """Checks what a caller gives a session, before anything changes."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
-from transformers.generation.configuration_utils import GenerationMode
 
 from .._errors import KVPluginsError
+from ..hf import options
 
 _HARMLESS = {"tokenizer", "assistant_tokenizer", "output_attentions", "output_hidden_states", "logits_to_keep"}
 
@@ -54,19 +52,13 @@ def refuse(names: Iterable[str]) -> None:
 
 def generation_config(model: Any, kwargs: dict[str, Any]) -> Any:
     """The config that `generate` will use for `kwargs`, which must leave the inputs and the cache to the session."""
-    named = inspect.signature(GenerationMixin.generate).parameters
-    options = {name: value for name, value in kwargs.items() if name not in named}
-    config, rest = model._prepare_generation_config(kwargs.get("generation_config"), **options)
+    config, rest = options.resolve(model, kwargs)
     refuse(name for name, value in rest.items() if value is not None and name not in _HARMLESS)
     refuse(name for name in ("cache_implementation", "cache_config", "custom_generate") if kwargs.get(name))
     given = getattr(kwargs.get("generation_config"), "cache_implementation", None)
     refuse(["cache_implementation"] if given not in (None, model.generation_config.cache_implementation) else [])
     refuse(["token_healing"] if config.token_healing else [])
     return config
-
-
-def speculates(config: Any, kwargs: dict[str, Any]) -> bool:
-    return config.get_generation_mode(kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION
 
 
 def inferred_mask(input_ids: object, config: Any) -> Tensor | None:

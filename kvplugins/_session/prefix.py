@@ -8,8 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .._parts import storage_bytes
 from .._policy import Window
+from .._storage.engine import Engine
 from ..hf.cache import PluginCache
+from .checkpoint import Checkpoint
 
 PADDING = -1
 MAX_CHECKPOINTS = 8
@@ -27,7 +30,7 @@ class Prefix:
     def __init__(self, cache: PluginCache) -> None:
         self.cache = cache
         self.tokens = torch.empty(0, 0, dtype=torch.long, device="cpu")
-        self.checkpoints: dict[int, dict[str, Tensor]] = {}
+        self.checkpoints: dict[int, Checkpoint] = {}
         self.needs_checkpoints = any(
             layer.parts or layer.retention not in (None, Window()) for layer in cache.plan.layers
         )
@@ -37,6 +40,17 @@ class Prefix:
 
     def __len__(self) -> int:
         return self.tokens.shape[1]
+
+    def nbytes(self, on_disk: bool) -> int:
+        """Of the cache and its checkpoints, counting once what they share."""
+        allocations = [x for checkpoint in self.checkpoints.values() for x in checkpoint.allocations(on_disk)]
+        others = 0
+        for _, part in self.cache.named_parts():
+            if type(part) is Engine:
+                allocations += part.allocations(on_disk)
+            else:
+                others += part.disk_nbytes if on_disk else part.nbytes
+        return storage_bytes(allocations) + others
 
     def fork(self) -> "Prefix":
         twin = copy.copy(self)
@@ -71,7 +85,7 @@ class Prefix:
     def mark(self) -> None:
         """Take a checkpoint here. The first one stays, since it is usually a system prompt or a document."""
         if self.needs_checkpoints and len(self) and len(self) not in self.checkpoints:
-            self.checkpoints[len(self)] = self.cache.checkpoint()
+            self.checkpoints[len(self)] = Checkpoint.of(self.cache)
             if len(self.checkpoints) > MAX_CHECKPOINTS:
                 del self.checkpoints[sorted(self.checkpoints)[1]]
 
@@ -102,14 +116,13 @@ class Prefix:
         with self.doing("rearranging"):
             self.cache.batch_select_indices(rows)
             self.tokens = self.tokens[rows]
-            self.checkpoints = {
-                at: {name: x[rows.to(x.device)] if x.ndim else x for name, x in checkpoint.items()}
-                for at, checkpoint in self.checkpoints.items()
-            }
+            self.checkpoints = {at: checkpoint.selected(rows) for at, checkpoint in self.checkpoints.items()}
 
     def _rewind(self, length: int) -> None:
-        if length:
-            self.cache.rewind(length, self.checkpoints.get(length, {}))
+        if length in self.checkpoints:
+            self.checkpoints[length].restore(self.cache, length)
+        elif length:
+            self.cache.rewind(length, {})
         else:
             self.cache.reset()
         self._forget_after(length)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from .._architecture import long_from
 from .._errors import KVPluginsError
-from .._parts import storage_bytes
+from .._format import session as file
 from .._plan import Plan
 from ..hf import build
 from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
-from . import arguments, file
+from ..hf.options import speculates
+from . import arguments
 from .prefix import PADDING, Prefix, common_length
+from .restore import restore
 from .splits import Splits
 
 _MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
@@ -57,14 +59,13 @@ class Session:
 
     @property
     def nbytes(self) -> int:
-        """Bytes in memory for the cache and its checkpoints."""
-        checkpoints = (x for checkpoint in self._prefix.checkpoints.values() for x in checkpoint.values() if x.ndim)
-        return self._prefix.cache.nbytes + storage_bytes(checkpoints)
+        """Bytes in memory for the cache and its checkpoints, including those that it shares with forks."""
+        return self._prefix.nbytes(on_disk=False)
 
     @property
     def disk_nbytes(self) -> int:
         """Bytes that an offloaded cache has on disk."""
-        return self._prefix.cache.disk_nbytes
+        return self._prefix.nbytes(on_disk=True)
 
     def logits(self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **others: Any) -> Tensor:
         """The next-token logits after the whole sequence, `[batch, vocab]`."""
@@ -83,7 +84,7 @@ class Session:
         arguments.drop_blank_token_types(kwargs)
         kwargs["generation_config"] = generation_config
         config = arguments.generation_config(self._model, kwargs)
-        if self._plan.architecture.carrier and arguments.speculates(config, kwargs):
+        if self._plan.architecture.carrier and speculates(config, kwargs):
             raise KVPluginsError("This model's own state cannot take drafted tokens back. Drop the speculation.")
         ids, mask = arguments.checked_tokens(
             self._model, ids, arguments.inferred_mask(ids, config) if mask is None else mask
@@ -119,9 +120,8 @@ class Session:
         self._prefix.recover()
         prefix = self._prefix
         self._probe()
-        saved = file.Saved(
-            self._plan.spec, self._plan.overrides, prefix.tokens, prefix.cache.state(), prefix.checkpoints
-        )
+        checkpoints = {at: checkpoint.to_tensors() for at, checkpoint in prefix.checkpoints.items()}
+        saved = file.Saved(self._plan.spec, self._plan.overrides, prefix.tokens, prefix.cache.state(), checkpoints)
         file.write(path, saved, self._model)
 
     @classmethod
@@ -135,7 +135,7 @@ class Session:
             raise KVPluginsError(
                 f"{os.fspath(path)!r} was saved with a policy that cannot be used here. {error}"
             ) from error
-        file.restore(path, saved, session._prefix, model, probe)
+        restore(path, saved, session._prefix, model, probe)
         return session
 
     def _runner(self) -> Any:

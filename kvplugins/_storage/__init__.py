@@ -1,1 +1,1 @@
-"""The storage engine behind the key/value part: exact first tokens, sealed blocks and an exact tail."""
+"""The storage engine behind the key/value part: first tokens, immutable segments and an exact tail."""

@@ -1,69 +1,65 @@
-"""The one implementation of windows, sealing, crop, rows, padding and state for keys and values.
+"""Keys and values under one codec, retention and placement.
 
-The body, sealed blocks followed by a tail, covers the same positions in every row. Each row's first real tokens lie
-at different positions under padding, so they are kept aside, exact, and replace their columns of the body when it is
-read. Sinks are the same thing: once the window has passed them, they replace its leftmost columns.
+The engine only conducts. The `Store` holds the tokens, a keeper chooses which stay, `Padding` and `FirstTokens` know
+the rows' beginnings, and a `Reader` decides how attention gets at them.
 """
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._architecture import Layer
+from .._attention.reader import Reader
 from .._errors import KVPluginsError
+from .._format import layer as layer_format
 from .._parts import KVPart, storage_bytes
-from .._policy import Codec, Placement, Retention, Site, Window
-from .buffer import Buffer
-from .lazy import Snapshot
+from .._policy import Codec, Placement, Retention, Window
+from .coding import sealable_blocks, sealing
+from .entries import KEYS, VALUES, count_of
+from .first import FirstTokens, first_count
+from .keepers import keeper_for
 from .padding import Padding
-from .scores import best, score_tokens
-from .track import Track, take
-
-MAX_FUSED_QUERIES = 8
-MIN_FUSED_EXACT_TOKENS = 128  # below this, a plain view costs less than a lazy tensor can save
-
-
-def first_tokens(codec: Codec | None, retention: Window | Retention) -> int:
-    """How many of each row's first real tokens are kept aside."""
-    exact = codec.exact_first if codec and codec.residual is not None else 0
-    return max(exact, retention.sinks if isinstance(retention, Window) else 0)
+from .piece import Piece, without
+from .scores import score_tokens
+from .snapshot import Snapshot
+from .store import Store
 
 
-def sealable_blocks(codec: Codec | None, tail: int) -> int:
-    """How many blocks of a tail may be sealed."""
-    return 0 if codec is None or codec.residual is None else max(tail - codec.residual, 0) // codec.block_tokens
+class _Traits(NamedTuple):
+    """What all the tokens of a layer have in common."""
+
+    batch: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    key_dtype: torch.dtype
+    value_dtype: torch.dtype
+    device: torch.device
 
 
 class Engine(KVPart):
-    """Keys and values under one codec, retention and placement."""
-
     def __init__(
         self, layer: Layer, codec: Codec | None, retention: Window | Retention, placement: Placement | None
     ) -> None:
-        self._layer = layer
-        self._codec = codec
-        self._sealer = codec if codec and codec.residual is not None else None
-        self._block_tokens = self._sealer.block_tokens if self._sealer else 1
-        self._window = retention if isinstance(retention, Window) else Window()
-        self._scorer = retention if isinstance(retention, Retention) else None
-        self._placement = placement
-        self._first_tokens = first_tokens(codec, retention)
-        self._evicts = self._scorer is not None or self._window.size is not None
-        self._attends = codec is not None and type(codec).attend is not Codec.attend
+        self._layer, self._codec, self._retention, self._placement = layer, codec, retention, placement
         self.reset()
 
     def reset(self) -> None:
-        self._tracks: tuple[Track, ...] = ()
-        self._signature: tuple[object, ...] = ()
-        self._seen = self._blocks = self._body = 0
-        self._recording = False
+        self._store: Store | None = None
+        self._traits: _Traits | None = None
+        self._keeper = keeper_for(self._retention)
+        self._reader = Reader(self._layer, self._codec)
         self._padding = Padding()
+        self._first: FirstTokens | None = None
         self._marks: Tensor | None = None
-        self._first_positions: Tensor | None = None
-        # Under a score, the position of each held token, and the length at the last eviction.
-        self._positions: Buffer | None = None
-        self._evicted_at = 0
+        self._seen = 0
+        self._recording = False
+        self._is_lent = False
+        """Whether `read` has handed out the storage itself, which the caller may write to."""
 
     @property
     def seen(self) -> int:
@@ -71,55 +67,160 @@ class Engine(KVPart):
 
     @property
     def held(self) -> int:
-        return self._body if self._scorer else self._seen - self._window.start(self._seen)
+        return self._keeper.held(self._seen, self._store.length) if self._store else 0
+
+    # A step: append, hand over for attention, settle
 
     def mark_padding(self, real: Tensor) -> None:
         self._marks = real
 
-    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        marks, self._marks = self._marks, None
-        if _signature(keys, values) != self._signature or keys.shape[2] != values.shape[2]:
-            self._begin(keys, values)
-        count = keys.shape[2]
-        length = self.held + count
-        if self._placement:
-            self.reserve(count)
-        tails = self._tracks[0].tail.extend(keys), self._tracks[1].tail.extend(values)
-        self._note_tokens((keys, values), marks)
-        self._seen += count
-        self._body += count
-
-        is_plain = length == self._body == self._seen < MIN_FUSED_EXACT_TOKENS and not self._blocks
-        result = tails if is_plain else self._result(tails, length, count)
-        if self._scorer and self._body > self._scorer.budget and not self._recording:
-            result = result[0].clone(), result[1].clone()  # eviction by score rewrites the buffers in place
-        if not self._recording:
-            self._settle()
-        return result
-
-    def read(self) -> tuple[Tensor, Tensor] | None:
-        if not self._tracks:
-            return None
-        snapshot = self._snapshot((self._tracks[0].tail.read(), self._tracks[1].tail.read()), self.held)
-        return snapshot.plain(0), snapshot.plain(1)
-
     def reserve(self, tokens: int) -> None:
-        for track in self._tracks:
-            if self._sealer is None:
-                track.tail.reserve(tokens)
-            elif blocks := sealable_blocks(self._sealer, track.tail.length + tokens):
-                for buffer in track.blocks.values():
-                    buffer.reserve(blocks)
+        if (store := self._store) is None:
+            return
+        self._take_back_loan()
+        if store.codec and self._placement:
+            exact = self._keeper.left_to_seal(store, store.exact.length + tokens)
+            store.sealed.reserve(sealable_blocks(store.codec, exact))
+        if self._reader.wants_one_piece(store, tokens):
+            store.exact.join(tokens)
+            if store.blocks and self._reader.wants_joined_blocks:
+                store.sealed.join()
+        else:
+            store.exact.reserve(tokens)
 
     def prefetch(self) -> None:
-        for buffer in self._buffers():
-            buffer.prefetch()
+        if self._store:
+            self._store.sealed.prefetch()
+            self._store.exact.prefetch()
+
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        marks, self._marks = self._marks, None
+        store, count = self._store_for(keys, values), keys.shape[2]
+        length = self.held + count
+        self.reserve(count)
+        exact = store.exact.extend({KEYS: keys, VALUES: values})
+        self._note_new_tokens(keys, values, marks)
+        snapshot = self._snapshot(length, exact)
+        if not self._recording:
+            self._settle()
+        return self._reader.handles(snapshot, count)
+
+    def _store_for(self, keys: Tensor, values: Tensor) -> Store:
+        """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
+        shape, other = keys.shape, values.shape
+        if len(shape) != 4 or len(other) != 4 or shape[:3] != other[:3]:
+            raise KVPluginsError(
+                f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
+                f"dim. It got {tuple(shape)} and {tuple(other)}."
+            )
+        traits = (shape[0], shape[1], shape[3], other[3], keys.dtype, values.dtype, keys.device)
+        if self._store and traits == self._traits:
+            return self._store
+        if self._seen:
+            raise KVPluginsError(
+                f"Layer {self._layer.index} holds {_described(self._traits)}, but got {_described(traits)}. "
+                "Call cache.reset() first, or make a new cache."
+            )
+        self._store = Store(keys, values, self._layer, sealing(self._codec), self._placement)
+        self._traits, self._keeper = _Traits(*traits), keeper_for(self._retention)
+        self._set_padding(Padding())
+        return self._store
+
+    def _set_padding(self, padding: Padding) -> None:
+        assert self._traits is not None
+        self._padding = padding
+        if count := first_count(self._codec, self._retention):
+            tokens = self._first.tokens if self._first else None
+            self._first = FirstTokens.under(padding, count, self._traits.device, tokens)
+
+    def _note_new_tokens(self, keys: Tensor, values: Tensor, marks: Tensor | None) -> None:
+        if marks is not None:
+            self._set_padding(self._padding.extended(self._seen, marks.to(keys.device)))
+        if self._first and self._seen < self._first.end and keys.shape[2]:
+            self._first = self._first.with_tokens({KEYS: keys, VALUES: values}, self._first.positions - self._seen)
+        self._keeper.appended(self._seen, keys)
+        self._seen += keys.shape[2]
+
+    def _snapshot(self, length: int, exact: list[Piece] | None = None, with_sinks: bool = True) -> Snapshot:
+        """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already."""
+        store, keeper = self._store, self._keeper
+        assert store is not None
+        exact = exact or store.exact.on_device() or [Piece.around(store.exact.read())]
+        sealed, skip = [], 0
+        if length > store.exact.length:
+            passed, skip = divmod(store.length - length, store.block_tokens)
+            sealed = without(store.sealed.on_device(), front=passed)
+        elif length < store.exact.length:
+            exact = without(exact, front=store.exact.length - length)
+        has_sinks = with_sinks and keeper.sinks > 0 and length < self._seen
+        first_columns = None
+        if self._first and (sealed or has_sinks):
+            first_columns = keeper.first_columns(self._first, self._seen, length, has_sinks)
+        return Snapshot(
+            codec=self._codec,
+            sites=store.sites,
+            sealed=sealed,
+            exact=exact,
+            skip=skip,
+            length=length,
+            seen=self._seen,
+            first=self._first,
+            first_columns=first_columns,
+            has_sinks=has_sinks,
+            chosen_positions=keeper.positions,
+        )
+
+    def _settle(self) -> None:
+        """Evict and seal. An update leaves that until it has its snapshot, and recording until the next crop."""
+        if (store := self._store) is None:
+            return
+        self._keeper.evict_before_sealing(store, self._seen, self._score)
+        if blocks := sealable_blocks(store.codec, store.exact.length):
+            store.seal(blocks, self._usable(store, blocks * store.block_tokens))
+        self._keeper.evict_after_sealing(store, self._seen, self._score)
+
+    def _score(self, rule: Retention, positions: Tensor) -> Tensor:
+        stored = self._snapshot(positions.shape[2])
+        ranks = self._padding.ranks(positions.long())
+        return score_tokens(rule, self._layer, stored.decoded("keys"), stored.decoded("values"), ranks)
+
+    def _usable(self, store: Store, tokens: int) -> Tensor | None:
+        """Which of the oldest exact `tokens` are neither padding nor first tokens. None if all are."""
+        assert self._traits is not None
+        set_aside = self._first.count if self._first else 0
+        start = self._seen - store.exact.length
+        if self._keeper.positions is not None:
+            positions = self._keeper.positions.narrow(2, store.length - store.exact.length, tokens).long()
+        elif start < self._padding.end + set_aside:
+            positions = torch.arange(start, start + tokens, device=self._traits.device).view(1, 1, -1)
+        else:
+            return None
+        return self._padding.ranks(positions) >= set_aside
+
+    # Reading, and going back
+
+    def read(self) -> tuple[Tensor, Tensor] | None:
+        """While all is exact, these are the storage itself: a write takes effect, until the next step or copy."""
+        if (store := self._store) is None:
+            return None
+        if not (store.blocks or self._is_lent):
+            store.exact.unshare()
+            self._is_lent = True
+        held = self._snapshot(self.held)
+        return held.decoded("keys"), held.decoded("values")
+
+    def _take_back_loan(self) -> None:
+        """Leave the storage that `read` handed out to its caller, with what was written to it so far."""
+        if self._is_lent:
+            assert self._store is not None
+            self._store.exact.move()
+            self._is_lent = False
 
     def can_crop(self, tokens: int) -> bool:
-        target = self._seen - tokens
-        if target <= 0:
-            return target == 0
-        return target >= self._evicted_at if self._scorer else self._seen - self._body <= self._window.start(target)
+        length = self._seen - tokens
+        if length <= 0 or self._store is None:
+            return length == 0
+        return self._keeper.can_return_to(length, self._seen, self._store.length)
 
     def crop(self, tokens: int) -> None:
         if tokens == self._seen:
@@ -130,8 +231,22 @@ class Engine(KVPart):
         if tokens:
             self._take_back(tokens)
         self._settle()
-        for buffer in self._buffers():
-            buffer.trim()
+
+    def _take_back(self, tokens: int) -> None:
+        store = self._store
+        assert store is not None
+        if tokens <= store.exact.length:
+            store.exact.drop(back=tokens)
+        else:  # what survives of the block that is cut becomes exact tokens again
+            blocks, survivors = divmod(store.length - tokens, store.block_tokens)
+            rest = self._snapshot(store.length - blocks * store.block_tokens, with_sinks=False)
+            rest.sealed = without(rest.sealed, back=store.blocks - blocks - 1)
+            keys, values = (rest.decoded(role)[:, :, :survivors] for role in ("keys", "values"))
+            store.cut(blocks, {KEYS: keys, VALUES: values})
+        self._seen -= tokens
+        self._keeper.cropped(tokens)
+        if self._padding.end > self._seen:
+            self._set_padding(self._padding.cropped(self._seen))
 
     def start_recording(self) -> None:
         self._recording = True
@@ -140,241 +255,101 @@ class Engine(KVPart):
         self._recording = False
         self._settle()
 
+    # Rows, copies and state
+
     def select(self, rows: Tensor) -> None:
-        if not self._tracks:
+        if self._store is None or self._traits is None:
             return
-        for track in self._tracks:
-            track.select(rows)
-        if self._positions:
-            self._positions.select(rows)
-        self._signature = (len(rows), *self._signature[1:])
+        self._take_back_loan()
+        self._store.select(rows.tolist())
+        self._keeper.select(rows)
+        self._traits = self._traits._replace(batch=len(rows))
+        if self._first and self._first.tokens:
+            tokens = {name: x.index_select(0, rows.to(x.device)) for name, x in self._first.tokens.items()}
+            self._first = replace(self._first, tokens=tokens)
         self._set_padding(self._padding.selected(rows))
 
-    @property
-    def nbytes(self) -> int:
-        small = [track.first for track in self._tracks] + [self._padding.real, self._first_positions]
-        buffers = sum(buffer.nbytes for buffer in self._buffers())
-        return buffers - self.disk_nbytes + storage_bytes(tensor for tensor in small if tensor is not None)
+    def fork(self) -> "Engine":
+        """An independent engine at the same point, which shares the stored tokens."""
+        twin = copy.copy(self)
+        twin._keeper, twin._reader = copy.copy(self._keeper), copy.copy(self._reader)
+        if self._store:
+            twin._store = self._store.fork()
+            twin._take_back_loan()
+        if self._first and self._first.tokens:
+            twin._first = replace(self._first, tokens={name: x.detach() for name, x in self._first.tokens.items()})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        return self.fork()
 
     @property
-    def disk_nbytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers() if buffer.on_disk)
+    def needs_checkpoints(self) -> bool:
+        return self._keeper.evicts
 
     def checkpoint(self) -> dict[str, Tensor]:
-        return super().checkpoint() if self._evicts else {}
+        return {name: x.detach() for name, x in self.state().items()} if self.needs_checkpoints else {}
 
     def state(self) -> dict[str, Tensor]:
-        if not self._seen:
+        """Copies, since forks may share the storage."""
+        if not (self._seen and (store := self._store)):
             return {}
-        counts = {"seen": self._seen, "blocks": self._blocks, "evicted_at": self._evicted_at}
-        state = {name: torch.tensor(count) for name, count in counts.items()}
-        for track in self._tracks:
-            state |= {f"{track.site.role}.{name}": tensor for name, tensor in track.state().items()}
-        if self._padding.real is not None:
-            state["real"] = self._padding.real
-        if self._positions:
-            state["positions"] = self._positions.view()
-        return state
+        first = self._first.tokens if self._first else None
+        record = layer_format.Record(
+            seen=self._seen,
+            evicted_at=self._keeper.evicted_at,
+            sealed=store.sealed.copy() if store.codec else {},
+            exact=store.exact.copy(),
+            first={name: x.clone() for name, x in (first or {}).items()},
+            real=_clone(self._padding.real),
+            positions=_clone(self._keeper.positions),
+        )
+        return layer_format.to_tensors(record)
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         self.reset()
         if not state:
             return
-        keys, values, real = state["keys.tail"], state["values.tail"], state.get("real")
-        self._begin(keys, values)
-        self._seen, self._blocks, self._evicted_at = (int(state[name]) for name in ("seen", "blocks", "evicted_at"))
-        self._body = self._blocks * self._block_tokens + keys.shape[2]
-        if not (self.held <= self._body <= self._seen and (self._sealer or not self._blocks)):
-            raise ValueError(f"{self._body} stored tokens do not fit a length of {self._seen}")
-        for track in self._tracks:
-            prefix = f"{track.site.role}."
-            own = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-            track.load(own, self._blocks, self._first_tokens)
-        if real is not None:
-            if real.dtype != torch.bool or real.ndim != 2 or len(real) != len(keys) or real.shape[1] > self._seen:
-                raise ValueError("the padding marks do not fit the keys")
-            self._set_padding(Padding(real.clone()))
-        if self._positions:
-            if state["positions"].shape != (*keys.shape[:2], self._body):
-                raise ValueError("the positions do not fit the keys")
-            self._positions.append(state["positions"].clamp_min(0))
-
-    def _buffers(self) -> Iterator[Buffer]:
-        for track in self._tracks:
-            yield from track.buffers()
-        if self._positions:
-            yield self._positions
-
-    def _begin(self, keys: Tensor, values: Tensor) -> None:
-        """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
-        if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or values.ndim != 4:
-            raise KVPluginsError(
-                f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
-                f"dim. It got {tuple(keys.shape)} and {tuple(values.shape)}."
-            )
-        if self._seen:
-            raise KVPluginsError(
-                f"Layer {self._layer.index} holds (batch, heads, key dim, value dim, key dtype, value dtype, device) = "
-                f"{self._signature}, but got {_signature(keys, values)}. Call cache.reset() first, or make a new cache."
-            )
-        sites = (
-            Site(role="keys", layer=self._layer, width=keys.shape[3], dtype=keys.dtype),
-            Site(role="values", layer=self._layer, width=values.shape[3], dtype=values.dtype),
+        record = layer_format.from_tensors(state)
+        store = self._store_for(record.exact[KEYS], record.exact[VALUES])
+        layer_format.check(
+            record,
+            empty_blocks=store.sealed.read() if store.codec else {},
+            block_tokens=store.block_tokens,
+            first_tokens=first_count(self._codec, self._retention),
+            retention=self._retention,
         )
-        self._tracks = tuple(Track(x, site, self._sealer, self._placement) for x, site in zip((keys, values), sites))
-        self._signature = _signature(keys, values)
-        if self._scorer:
-            self._positions = Buffer(keys.new_empty((*keys.shape[:2], 0), dtype=torch.int32), self._layer.index)
-        self._set_padding(Padding())
+        store.exact.append(record.exact)
+        if record.sealed and count_of(record.sealed):
+            store.sealed.append(record.sealed)
+        self._seen = record.seen
+        self._keeper.restore(record.positions, record.evicted_at)
+        self._set_padding(Padding(_clone(record.real)))
+        if self._first:
+            self._first = replace(self._first, tokens={name: x.clone() for name, x in record.first.items()})
 
-    def _set_padding(self, padding: Padding) -> None:
-        self._padding = padding
-        if self._first_tokens:
-            self._first_positions = padding.first_positions(self._first_tokens, self._tracks[0].tail.device)
+    def allocations(self, on_disk: bool = False) -> list[Tensor]:
+        """The allocations that the engine keeps alive, in memory or on disk. Forks have some of them in common."""
+        buffers = self._store.buffers() if self._store else ()
+        found = [x for buffer in buffers if buffer.on_disk == on_disk for x in buffer.tensors.values()]
+        if on_disk:
+            return found
+        if self._first:
+            found += [self._first.positions, *(self._first.tokens or {}).values()]
+        return found + [x for x in (self._padding.real, self._keeper.positions) if x is not None]
 
-    def _note_tokens(self, new: tuple[Tensor, Tensor], marks: Tensor | None) -> None:
-        """Keep the padding, first tokens and positions of an update."""
-        if marks is not None:
-            self._set_padding(self._padding.extended(self._seen, marks.to(new[0].device)))
-        if (
-            self._first_positions is not None
-            and self._seen < self._padding.end + self._first_tokens
-            and new[0].shape[2]
-        ):
-            for track, x in zip(self._tracks, new):
-                track.note_first(x, self._first_positions - self._seen)
-        if self._positions:
-            positions = torch.arange(self._seen, self._seen + new[0].shape[2], dtype=torch.int32, device=new[0].device)
-            self._positions.append(positions.expand(new[0].shape[:3]))
+    @property
+    def nbytes(self) -> int:
+        return storage_bytes(self.allocations())
 
-    def _result(self, tails: tuple[Tensor, Tensor], length: int, count: int) -> tuple[Tensor, Tensor]:
-        snapshot = self._snapshot(tails, length)
-        worthwhile = self._blocks or snapshot.first_columns is not None or length >= MIN_FUSED_EXACT_TOKENS
-        in_graph = tails[0].requires_grad or tails[1].requires_grad
-        if self._layer.fusable and worthwhile and 0 < count < self._seen and not in_graph:
-            snapshot.fused = self._attends and count <= MAX_FUSED_QUERIES
-            return snapshot.lazy(0), snapshot.lazy(1)
-        return snapshot.plain(0), snapshot.plain(1)
-
-    def _snapshot(self, tails: tuple[Tensor, Tensor], length: int) -> Snapshot:
-        """The latest `length` columns."""
-        passed, skip = divmod(self._body - length, self._block_tokens)
-        if passed >= self._blocks:
-            skip = 0
-            if extra := tails[0].shape[2] - length:
-                tails = tails[0].narrow(2, extra, length), tails[1].narrow(2, extra, length)
-        blocks = range(passed, self._blocks)
-        sinks = self._window.sinks if length < self._seen else 0
-        columns = self._first_columns(self._body - length, sinks) if blocks or sinks else None
-        keys, values = (track.stored(tail, blocks, columns is not None) for track, tail in zip(self._tracks, tails))
-        return Snapshot(self._codec, (keys, values), length, skip, columns)
-
-    def _first_columns(self, origin: int, sinks: int = 0) -> Tensor | None:
-        """Where the first tokens are, counted from token `origin` of the body. The `sinks` first ones stay in view."""
-        if self._first_positions is None:
-            return None
-        if self._positions:
-            matches = self._positions.read().unsqueeze(2) == self._first_positions.unsqueeze(3)
-            return torch.where(matches.any(3), matches.to(torch.uint8).argmax(3) - origin, -1)
-        offset = self._seen - self._body + origin
-        if not offset:
-            return self._first_positions
-        if not sinks and offset >= self._padding.end + self._first_tokens:
-            return None
-        columns = self._first_positions - offset
-        if not sinks:
-            return columns
-        ranks = torch.arange(self._first_tokens, device=columns.device)
-        return torch.where(ranks < sinks, columns.maximum(ranks), columns.masked_fill(columns < sinks, -1))
-
-    def _settle(self) -> None:
-        """Evict and seal, which an update leaves until it has its result, and recording until the next crop."""
-        if not self._tracks:
-            return
-        if self._scorer and not self._blocks:
-            self._evict_by_score(self._scorer)
-        elif self._evicts and (passed := self._body - self.held):
-            self._slide(passed)
-        if self._sealer and (blocks := sealable_blocks(self._sealer, self._tracks[0].tail.length)):
-            self._seal(blocks)
-        if self._scorer:
-            self._evict_by_score(self._scorer)
-
-    def _slide(self, passed: int) -> None:
-        blocks = min(passed // self._block_tokens, self._blocks)
-        tokens = passed - blocks * self._block_tokens if blocks == self._blocks else 0
-        self._blocks -= blocks
-        self._body -= blocks * self._block_tokens + tokens
-        for track in self._tracks:
-            if tokens:
-                track.tail.drop(front=tokens)
-                track.tail.trim()
-            for buffer in track.blocks.values() if blocks else ():
-                buffer.drop(front=blocks)
-                buffer.trim()
-
-    def _seal(self, blocks: int) -> None:
-        tail = self._tracks[0].tail
-        start, tokens, usable = self._seen - tail.length, blocks * self._block_tokens, None
-        if self._positions or start < self._padding.end + self._first_tokens:
-            if self._positions:
-                positions = self._positions.read().narrow(2, self._body - tail.length, tokens).long()
-            else:
-                positions = torch.arange(start, start + tokens, device=tail.device).view(1, 1, -1)
-            usable = self._padding.ranks(positions) >= self._first_tokens
-        for track in self._tracks:
-            track.seal(blocks, usable)
-            for buffer in track.buffers():
-                buffer.trim()
-        self._blocks += blocks
-
-    def _evict_by_score(self, scorer: Retention) -> None:
-        """Drop the worst whole blocks, or the worst single tokens while nothing is sealed."""
-        while self._body > scorer.budget:
-            held = self.read()
-            assert held is not None and self._positions is not None
-            positions = self._positions.read()
-            scores = score_tokens(scorer, self._layer, *held, self._padding.ranks(positions.long()))
-            if self._blocks:
-                size, sealed = self._block_tokens, self._blocks * self._block_tokens
-                kept_blocks = max(self._blocks + (scorer.budget - self._body) // size, 0)
-                kept = best(scores[..., :sealed].unflatten(2, (-1, size)).mean(3), kept_blocks)
-                buffers = [buffer for track in self._tracks for buffer in track.blocks.values()]
-                kept_positions = take(positions[..., :sealed].unflatten(2, (-1, size)), kept).flatten(2)
-                positions = torch.cat([kept_positions, positions[..., sealed:]], 2)
-                self._blocks = kept_blocks
-            else:
-                kept = best(scores, scorer.budget)
-                buffers = [track.tail for track in self._tracks]
-                positions = take(positions, kept)
-            for buffer, entries in [
-                *((item, take(item.view(), kept)) for item in buffers),
-                (self._positions, positions),
-            ]:
-                buffer.replace(entries)
-                buffer.trim()
-            self._body, self._evicted_at = positions.shape[2], self._seen
-
-    def _take_back(self, tokens: int) -> None:
-        body = self._body - tokens
-        if tokens <= self._tracks[0].tail.length:
-            for track in self._tracks:
-                track.tail.drop(back=tokens)
-        else:  # what survives of the block that is cut becomes the tail again
-            blocks, survivors = divmod(body, self._block_tokens)
-            columns = self._first_columns(blocks * self._block_tokens)
-            for track in self._tracks:
-                track.cut(blocks, survivors, columns)
-            self._blocks = blocks
-        self._seen, self._body = self._seen - tokens, body
-        if self._positions:
-            self._positions.drop(back=tokens)
-        if self._padding.end > self._seen:
-            self._set_padding(self._padding.cropped(self._seen))
+    @property
+    def disk_nbytes(self) -> int:
+        return storage_bytes(self.allocations(on_disk=True))
 
 
-def _signature(keys: Tensor, values: Tensor) -> tuple[object, ...]:
-    shape, other = keys.shape, values.shape
-    if len(shape) != 4 or len(other) != 4 or shape[0] != other[0] or shape[1] != other[1]:
-        return (None,)
-    return shape[0], shape[1], shape[3], other[3], keys.dtype, values.dtype, keys.device
+def _clone(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.clone()
+
+
+def _described(traits: Any) -> str:
+    return ", ".join(f"{name}={value}" for name, value in zip(_Traits._fields, traits))

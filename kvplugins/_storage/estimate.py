@@ -4,28 +4,34 @@ import torch
 
 from .._architecture import Layer
 from .._policy import Codec, Placement, Retention, Site, Window
-from .buffer import capacity_for
-from .engine import first_tokens, sealable_blocks
-from .track import encode
+from .buffer import spare_for
+from .coding import encode, sealable_blocks
+from .first import first_count
 
 
 def estimate_bytes(
     layer: Layer, codec: Codec | None, retention: Window | Retention, placement: Placement | None, tokens: int
 ) -> tuple[int, int]:
     """Bytes in memory and on disk for one row, after a prefill of `tokens`."""
+
+    def capacity(entries: int, tokens_per_entry: int = 1) -> int:
+        return entries + spare_for(entries, tokens_per_entry, layer.index)
+
     most = retention.budget if isinstance(retention, Retention) else retention.held
     held = tokens if most is None else min(tokens, most)
     token_bytes = layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
-    resident = first_tokens(codec, retention) * token_bytes
+    resident = first_count(codec, retention) * token_bytes
     if isinstance(retention, Retention):
-        resident += capacity_for(held, 1, layer.index) * layer.heads * torch.int32.itemsize
+        resident += held * layer.heads * torch.int32.itemsize
     if codec and codec.residual is not None:
         blocks = sealable_blocks(codec, held)
-        resident += capacity_for(held - blocks * codec.block_tokens, 1, layer.index) * token_bytes
-        placed = capacity_for(blocks, codec.block_tokens, layer.index) * layer.heads * _block_bytes(codec, layer)
+        resident += capacity(held - blocks * codec.block_tokens) * token_bytes
+        placed = capacity(blocks, codec.block_tokens) * layer.heads * _block_bytes(codec, layer)
     else:
-        placed = capacity_for(held, 1, layer.index) * token_bytes
-    return (resident, placed) if placement and placement.on_disk else (resident + placed, 0)
+        placed = capacity(held) * token_bytes
+    if placement and placement.on_disk:
+        return resident, placed
+    return resident + placed, 0
 
 
 def _block_bytes(codec: Codec, layer: Layer) -> int:

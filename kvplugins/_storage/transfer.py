@@ -14,11 +14,11 @@ class Link:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._stream = torch.Stream(device)
 
     def _compute(self) -> Any:
-        return torch.accelerator.current_stream(self._device)
+        return torch.accelerator.current_stream(self.device)
 
     def write(self, target: Tensor, source: Tensor) -> None:
         """Start copying `source` to the host, once the computation that makes it is done."""
@@ -30,7 +30,7 @@ class Link:
     def fetch(self, source: Tensor) -> tuple[Tensor, Any]:
         """Start copying `source` to the device. Pass the result to `claim` before using it."""
         with self._stream:
-            return source.to(self._device, non_blocking=True, copy=True), self._stream.record_event()
+            return source.to(self.device, non_blocking=True, copy=True), self._stream.record_event()
 
     def claim(self, fetched: tuple[Tensor, Any]) -> Tensor:
         """Make the computation wait for a fetch."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._plan import Plan
 from .._policy import Retention, Window
-from .._storage.track import take
+from .._storage.entries import take
 from ..hf.build import build_cache
 from ..hf.cache import PluginCache
 from ..hf.forward import feed

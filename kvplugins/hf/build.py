@@ -13,6 +13,7 @@ from .._plan import Plan
 from .._planner import make_plan
 from .._registry import registry
 from .cache import PluginCache, PluginEncoderDecoderCache
+from .layers import first_description
 
 
 def describe(model: Any, max_tokens: int | None = None) -> Architecture:
@@ -24,7 +25,7 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
         )
     if not registry().adapters:
         raise KVPluginsError(" ".join(["No adapter is installed. Reinstall kvplugins with pip.", *registry().failures]))
-    architecture = Architecture()
+    architecture = first_description(config, model if isinstance(model, torch.nn.Module) else None)
     claims = sorted(registry().adapters, key=lambda claim: claim.value.priority)
     for _, peers in groupby(claims, lambda claim: claim.value.priority):
         packages: dict[str, None] = {}

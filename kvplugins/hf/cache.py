@@ -8,6 +8,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from .._architecture import PartName
 from .._errors import KVPluginsError
+from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
 from .stack import Changing, LayerStack
@@ -24,6 +25,7 @@ class PluginCache(LayerStack, DynamicCache):
     def __init__(self, plan: Plan) -> None:
         LayerStack.__init__(self, plan)
         self._compileable = bool(self.layers) and all(layer.is_compileable for layer in self.layers)
+        self._wider_masks = wider_masks(plan.layers)
         self._restarts = any(layer.layer.scan == "restarts" for layer in plan.layers)
         self.is_recurrent_only = {part for layer in plan.layers for part in layer.layer.parts or ()} == {"state"}
 
@@ -72,6 +74,11 @@ class PluginCache(LayerStack, DynamicCache):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        if self._wider_masks:
+            raise KVPluginsError(
+                "Under torch.compile the host cannot make a mask for each layer, which this plan needs. Give all "
+                "layers the same plain window, or do not compile the model."
+            )
         keys, values = self.update(keys, values, index)
         return keys.contiguous(), values.contiguous()  # lazy tensors cannot enter a graph
 
@@ -108,7 +115,12 @@ class PluginCache(LayerStack, DynamicCache):
         layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         if layer is None or not layer.kv or layer.plan.layer.cross_attention:
             layer = next((item for item in self.layers if item.kv and not item.plan.layer.cross_attention), layer)
-        return layer.get_mask_sizes(query_length) if layer else (query_length, 0)
+        if layer is None:
+            return query_length, 0
+        if (covered := self._wider_masks.get(layer.plan.layer.index)) is None:
+            return layer.get_mask_sizes(query_length)
+        start = covered.start(seen := layer.get_seq_length())
+        return seen + query_length - start, start
 
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
         return self._part(layer_idx, "index").tail(name)

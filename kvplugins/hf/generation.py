@@ -34,6 +34,9 @@ class Call:
     spec_is_default: bool = False
     refuses_cache: bool = False
     ends_recording: bool = False
+    copies: int = 1
+    """How many rows generate has made of each prompt, until they share its keys and values."""
+    prompt_length: int = 0
     speculates_after: int = 0
     """The whole prompt's length, until speculation on a warm cache has made its first forward."""
 
@@ -185,6 +188,8 @@ def _ready(
 
     if covered:
         cache.crop(-1)
+    if length and not call.model.training and (not seen or cache.batch_size == batch_size):
+        call.copies, call.prompt_length = rows // batch_size, length + prefix
     if seen and rows != cache.batch_size:
         call.whole_cache.batch_repeat_interleave(rows // cache.batch_size)
     cache.set_attention_mask(mask)
@@ -233,12 +238,21 @@ def prepare_inputs(prepare: Function) -> Function:
                     )
                 kwargs["next_sequence_length"] = prompt.shape[1] - call.cache.get_seq_length()
             call.speculates_after = 0
+        if call.cache is not None and call.copies > 1:
+            _share_prompt(call, call.cache)
         inputs = prepare(self, *args, **kwargs)
         if call.cache is not None and call.cache.is_recurrent_only:
             _trim_mask(inputs)
         return inputs
 
     return wrapper
+
+
+def _share_prompt(call: Call, cache: PluginCache) -> None:
+    """Once the prompt is in, let all the beams or samples of a prompt read the first one's copy of it."""
+    if cache.get_seq_length() == call.prompt_length:
+        cache.batch_select_indices(torch.arange(cache.batch_size) // call.copies * call.copies)
+        call.copies = 1
 
 
 def _trim_mask(inputs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""One layer's parts, dressed as a transformers cache layer."""
+"""One layer's parts, in the form of a transformers cache layer."""
 
 import copy
 from typing import Any
@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from .._architecture import PartName
-from .._parts import KVPart, Part
+from .._parts import KVPart
 from .._plan import LayerPlan
 from .._policy import Window
 
@@ -22,8 +22,7 @@ class PluginLayer:
 
     def __init__(self, plan: LayerPlan, parts: dict[PartName, Any]) -> None:
         self.plan = plan
-        self.parts: dict[PartName, Part] = parts
-        self.kv: KVPart | None = parts.get("kv")
+        self.parts = parts
         # Which mask the model gives this layer; a forced window does not change that.
         self.is_sliding = plan.layer.window is not None
         compileable = {policy.part for policy in plan.parts if policy.compileable}
@@ -41,6 +40,10 @@ class PluginLayer:
         with torch.inference_mode(False), torch.no_grad(), _CopyOutOfGraph():
             vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+    @property
+    def kv(self) -> KVPart | None:
+        return self.parts.get("kv")
 
     @property
     def record_past(self) -> bool:
@@ -107,7 +110,7 @@ CacheLayerMixin.register(AttentionLayer)
 LinearAttentionCacheLayerMixin.register(RecurrentLayer)
 
 
-def dress(plan: LayerPlan, parts: dict[PartName, Any]) -> PluginLayer:
+def make_layer(plan: LayerPlan, parts: dict[PartName, Any]) -> PluginLayer:
     if "state" in parts:
         return (HybridLayer if "kv" in parts else RecurrentLayer)(plan, parts)
     return (AttentionLayer if "kv" in parts else PluginLayer)(plan, parts)

@@ -12,7 +12,7 @@ from .._errors import KVPluginsError
 from .._parts import Part
 from .._plan import Plan, build_parts
 from .._policy import Retention, Window
-from .layer import PluginLayer, dress
+from .layer import PluginLayer, make_layer
 
 
 class LayerStack:
@@ -25,7 +25,7 @@ class LayerStack:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.layers = [dress(layer, build_parts(layer)) for layer in plan.layers]
+        self.layers = [make_layer(layer, build_parts(layer)) for layer in plan.layers]
         self.torn = False
         """Whether an exception left a part half changed."""
         self.interrupted = False
@@ -55,12 +55,12 @@ class LayerStack:
     @property
     def nbytes(self) -> int:
         """Bytes allocated in memory, spare room included."""
-        return sum(part.nbytes for _, part in self._parts())
+        return sum(part.nbytes for _, part in self.named_parts())
 
     @property
     def disk_nbytes(self) -> int:
         """Bytes allocated in files."""
-        return sum(part.disk_nbytes for _, part in self._parts())
+        return sum(part.disk_nbytes for _, part in self.named_parts())
 
     @property
     def batch_size(self) -> int:
@@ -88,7 +88,7 @@ class LayerStack:
             )
 
     def note_exception(self) -> None:
-        self.interrupted |= len({part.seen for _, part in self._parts(cross=False)}) > 1
+        self.interrupted |= len({part.seen for _, part in self.named_parts(cross=False)}) > 1
 
     def check_attention_mask(self, mask: Tensor) -> None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
@@ -160,7 +160,7 @@ class LayerStack:
                 "on sliding layers, or use kvplugins.Session, which keeps checkpoints."
             )
         with Changing(self):
-            for _, part in self._parts(cross=False):
+            for _, part in self.named_parts(cross=False):
                 part.crop(tokens if part.seen else 0)
             self._forget_padding_from(seen - tokens)
 
@@ -175,16 +175,12 @@ class LayerStack:
         if not (valid and bool(((rows >= -self._rows) & (rows < self._rows)).all())):
             raise KVPluginsError(f"Rows must be a non-empty list of indices below {self._rows}, not {rows.tolist()}.")
         rows = rows.long() % self._rows
-        # More or fewer rows need new files. On a copy, a full disk leaves this cache as it was.
-        staged = self._placed and len(rows) != self._rows
-        layers = copy.deepcopy(self.layers) if staged else self.layers
         with Changing(self):
-            for layer in layers:
-                for part in layer.parts.values():
-                    part.select(rows)
+            for _, part in self.named_parts():
+                part.select(rows)
             if self._real is not None and len(self._real) == self._rows:
                 self._real = self._real.index_select(0, rows.to(self._real.device))
-            self.layers, self._rows = layers, len(rows)
+            self._rows = len(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -194,7 +190,7 @@ class LayerStack:
 
     def state(self) -> dict[str, Tensor]:
         """Everything needed to continue, as `layer.part.name`. The tensors may be views."""
-        state = {f"{at}.{name}": tensor for at, part in self._parts() for name, tensor in part.state().items()}
+        state = {f"{at}.{name}": tensor for at, part in self.named_parts() for name, tensor in part.state().items()}
         copies = enumerate(self.layers[len(self.plan.layers) :], len(self.plan.layers))
         return state | {f"{index}.copy.of": torch.tensor(layer.plan.layer.index) for index, layer in copies}
 
@@ -207,7 +203,7 @@ class LayerStack:
             plans = list(self.plan.layers)
             while copied := groups.pop(f"{len(plans)}.copy", None):
                 plans.append(self.plan.layers[int(copied["of"])])
-            layers = [dress(plan, build_parts(plan)) for plan in plans]
+            layers = [make_layer(plan, build_parts(plan)) for plan in plans]
             for index, layer in enumerate(layers):
                 device = (device_of or {}).get(layer.plan.layer.index)
                 for name, part in layer.parts.items():
@@ -224,12 +220,16 @@ class LayerStack:
 
     def checkpoint(self) -> dict[str, Tensor]:
         """Copy what a crop could not bring back. Empty if a crop always can."""
-        return {f"{at}.{name}": tensor for at, part in self._parts() for name, tensor in part.checkpoint().items()}
+        return {f"{at}.{name}": tensor for at, part in self.named_parts() for name, tensor in part.checkpoint().items()}
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
         """Go back to a checkpoint, even from the middle of a forward pass."""
-        groups, parts = by_part(checkpoint), dict(self._parts(cross=False))
-        cropped = [part for at, part in parts.items() if at not in groups and part.seen > seen]
+        self.go_back(seen, by_part(checkpoint), {})
+
+    def go_back(self, seen: int, checkpoints: Mapping[str, Mapping[str, Tensor]], forks: Mapping[str, Part]) -> None:
+        """Rewind each part to its checkpoint, or put its earlier fork in its place, or else crop it."""
+        parts = {at: part for at, part in self.named_parts(cross=False) if at not in forks}
+        cropped = [part for at, part in parts.items() if at not in checkpoints and part.seen > seen]
         if not 0 <= seen <= self.get_seq_length() or not all(part.can_crop(part.seen - seen) for part in cropped):
             raise KVPluginsError(
                 f"Cannot rewind from {self.get_seq_length()} to {seen} tokens. Pass an earlier length of this cache, "
@@ -237,19 +237,23 @@ class LayerStack:
             )
         with Changing(self):
             for at, part in parts.items():
-                if at in groups or part.seen > seen:
-                    part.rewind(seen, groups.get(at, {}))
+                if at in checkpoints or part.seen > seen:
+                    part.rewind(seen, checkpoints.get(at, {}))
+            for index, layer in enumerate(self.layers):
+                if fork := forks.get(f"{index}.kv"):
+                    layer.parts["kv"] = fork
             self._forget_padding_from(seen)
         self.interrupted = False
 
-    def _parts(self, cross: bool = True) -> Iterator[tuple[str, Part]]:
+    def named_parts(self, cross: bool = True) -> Iterator[tuple[str, Part]]:
+        """Each part, as `layer.part`. Without `cross`, not those of cross-attention."""
         for index, layer in enumerate(self.layers):
             if cross or not layer.plan.layer.cross_attention:
                 yield from ((f"{index}.{name}", part) for name, part in layer.parts.items())
 
     def _crop_obstacle(self, tokens: int) -> str | None:
         """The first part that cannot be cropped. Parts that the model never fed have nothing to take back."""
-        parts = self._parts(cross=False) if tokens else ()
+        parts = self.named_parts(cross=False) if tokens else ()
         return next((at for at, part in parts if part.seen and not part.can_crop(tokens)), None)
 
     def _forget_padding_from(self, seen: int) -> None:

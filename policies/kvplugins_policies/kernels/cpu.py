@@ -21,9 +21,7 @@ _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
 # The most query rows per stored head that the kernel takes. Beyond them, torch's matrix product is faster.
 MAX_PACKED_ROWS = 256
-MAX_SEGMENTED_ROWS = 160
 MAX_EXACT_ROWS = 128
-MAX_PORTABLE_SEGMENTED_ROWS = 16
 MAX_PORTABLE_EXACT_ROWS = 8
 
 
@@ -80,12 +78,8 @@ def is_faster(call: kvplugins.Attention) -> bool:
     needs_eager = call.softcap is not None or call.sink_logits is not None  # torch has no fused kernel for these
     if is_packed or needs_eager:
         return rows <= MAX_PACKED_ROWS
-    is_portable = len(instruction_sets()) == 1
-    # torch would first copy segments and tail into one tensor. Their number must not matter here, or the same tokens
-    # would give other bits when they are cut differently.
-    if call.segments:
-        return rows <= (MAX_PORTABLE_SEGMENTED_ROWS if is_portable else MAX_SEGMENTED_ROWS)
-    if not is_portable:
+    # Segments must not matter here, or the same tokens would give other bits when they are cut differently.
+    if len(instruction_sets()) > 1:
         return rows <= MAX_EXACT_ROWS
     # The portable build wins only by sharing a head among rows, or by widening 16-bit storage as it reads.
     return rows <= MAX_PORTABLE_EXACT_ROWS and (rows > 1 or query.dtype != torch.float32)

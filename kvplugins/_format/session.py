@@ -15,10 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from .. import _identity as identity
 from .._errors import KVPluginsError
-from ..hf.stack import by_part
-from . import identity
-from .prefix import MAX_CHECKPOINTS, PADDING, Prefix
 
 FORMAT = "kvplugins-session"
 VERSION = 1
@@ -46,9 +44,7 @@ def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
 def write(path: AnyPath, saved: Saved, model: Any) -> None:
     tensors = {"tokens": saved.tokens} | {f"cache/{name}": x for name, x in saved.cache.items()}
     tensors |= {f"checkpoint/{at}/{name}": x for at, group in saved.checkpoints.items() for name, x in group.items()}
-    tensors = {
-        name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()
-    }
+    tensors = _separate(tensors)
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -73,6 +69,17 @@ def write(path: AnyPath, saved: Saved, model: Any) -> None:
         raise KVPluginsError(
             f"Cannot save the session to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room."
         ) from error
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors needs them: dense, on the CPU, and each the whole of a storage of its own."""
+    separate, addresses = {}, set()
+    for name, x in tensors.items():
+        storage = x.untyped_storage()
+        is_whole = x.is_contiguous() and x.nbytes == storage.nbytes() and storage.data_ptr() not in addresses
+        addresses.add(storage.data_ptr())
+        separate[name] = x.detach().to("cpu", copy=not is_whole, memory_format=torch.contiguous_format)
+    return separate
 
 
 def read(path: AnyPath, model: Any) -> Saved:
@@ -127,51 +134,3 @@ def _diagnose(source: Path) -> str:
 
 def _under(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(folder): x for name, x in tensors.items() if name.startswith(folder)}
-
-
-def restore(path: AnyPath, saved: Saved, prefix: Prefix, model: Any, probe: Mapping[str, Tensor] | None) -> None:
-    """Fill an empty prefix, after checking that the tensors fit together. `probe` is a model's own state, if any."""
-    cache, tokens, devices = prefix.cache, saved.tokens, _layer_devices(model, prefix)
-    try:
-        if tokens.dtype != torch.long or tokens.ndim != 2 or (tokens.numel() and int(tokens.min()) < PADDING):
-            raise KVPluginsError("Its tokens are not ids of [batch, length].")
-        cache.load_state(saved.cache, devices)
-        length = tokens.shape[1]
-        lengths = {
-            layer.get_seq_length() for layer in cache.layers if layer.parts and not layer.plan.layer.cross_attention
-        }
-        if cache.get_seq_length() != length or lengths - {0, length} or (length and cache.batch_size != len(tokens)):
-            raise KVPluginsError("Its cache does not hold its tokens.")
-        if len(saved.checkpoints) > MAX_CHECKPOINTS or not all(0 < at <= length for at in saved.checkpoints):
-            raise KVPluginsError("Its checkpoints do not lie within its tokens.")
-        if any(x.ndim and len(x) != len(tokens) for group in saved.checkpoints.values() for x in group.values()):
-            raise KVPluginsError("Its checkpoints have other rows than its tokens.")
-        for state in [cache.checkpoint(), *saved.checkpoints.values()] if probe and length else ():
-            if probe and _row_shapes(state) != _row_shapes(probe):
-                raise KVPluginsError("Its state has other shapes than the model's.")
-        homes = {at: devices[cache.layers[int(at.split(".")[0])].plan.layer.index] for at in by_part(cache.state())}
-        prefix.checkpoints = {
-            length: {
-                f"{at}.{name}": x.to(homes[at] if x.ndim else "cpu", copy=True)
-                for at, group in by_part(checkpoint).items()
-                for name, x in group.items()
-            }
-            for length, checkpoint in saved.checkpoints.items()
-        }
-    except (KVPluginsError, LookupError) as error:
-        raise KVPluginsError(f"Cannot restore the session in {os.fspath(path)!r}. {error}") from error
-    prefix.tokens = tokens.clone()
-
-
-def _row_shapes(state: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: (x.shape[1:], x.dtype) for name, x in state.items()}
-
-
-def _layer_devices(model: Any, prefix: Prefix) -> dict[int, torch.device]:
-    """Where each layer computes: where the weights of the module with its `layer_idx` lie."""
-    default = next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
-    devices = dict.fromkeys(range(len(prefix.cache.layers)), default)
-    for module in model.modules():
-        if isinstance(index := vars(module).get("layer_idx"), int):
-            devices[index] = next((weight.device for weight in module.parameters() if not weight.is_meta), default)
-    return devices

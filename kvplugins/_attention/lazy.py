@@ -1,0 +1,141 @@
+"""Tensors that stand for a step's keys and values, so that attention can read them where they lie.
+
+They are the handles by which the host's attention finds the step. In a model that goes round transformers' attention
+interface, they catch `scaled_dot_product_attention` themselves, and stay lazy through the steps that repeat heads for
+grouped-query attention. Anything else decodes them first, so every model stays right.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .._storage.snapshot import Role
+from .step import Step
+
+_SDPA = torch.nn.functional.scaled_dot_product_attention
+_ALL = slice(None)
+
+
+class Lazy(Tensor):
+    """Keys or values: `[batch, heads * repeats, tokens, dim]`, or `[batch, heads, repeats, tokens, dim]`."""
+
+    _step: Step
+    _role: Role
+    _size: torch.Size
+    _like: Tensor
+    """Stored tokens of the same role, which have the heads, the dtype and the device."""
+
+    @staticmethod
+    def __new__(cls: Any, step: Step, role: Role, like: Tensor, size: tuple[int, ...]) -> "Lazy":
+        self: Any = Tensor._make_wrapper_subclass(cls, size, dtype=like.dtype, device=like.device)
+        self._step, self._role, self._like, self._size = step, role, like, torch.Size(size)
+        return self
+
+    @classmethod
+    def of(cls, step: Step, role: Role) -> "Lazy":
+        like = step.snapshot.exact[-1].entries[f"{role}.tokens"]
+        rows, heads, _, width = like.shape
+        return cls(step, role, like, (rows, heads, step.snapshot.length, width))
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._size
+
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        return self._like.requires_grad
+
+    def plain(self) -> Tensor:
+        plain = self._step.decoded(self._role)
+        if plain.shape == self._size:
+            return plain
+        if len(self._size) == 5:
+            return plain.unsqueeze(2).expand(self._size)
+        return plain.repeat_interleave(self._size[1] // plain.shape[1], 1)
+
+    def _size_after(self, func: Callable[..., Any], args: tuple[Any, ...]) -> tuple[int, ...] | None:
+        """The size after `func`, if all that it does is repeat heads."""
+        size = self._size
+        if func is Tensor.__getitem__:
+            index = args[0]
+            is_basic = isinstance(index, tuple) and all(item is None or isinstance(item, slice) for item in index)
+            is_unrepeated = len(size) == 4 and size[1] == self._like.shape[1]
+            if is_basic and is_unrepeated and index == (_ALL, _ALL, None, _ALL, _ALL):
+                return (*size[:2], 1, *size[2:])
+        elif len(size) == 5 and all(type(item) is int for item in args):
+            if func is Tensor.expand and size[2] == 1 and (*args[:2], *args[3:]) == (*size[:2], *size[3:]):
+                return args if args[2] > 0 else None
+            if func is Tensor.reshape and args == (size[0], size[1] * size[2], *size[3:]):
+                return args
+        return None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _SDPA:
+            if (output := _attend(*args, **kwargs)) is not None:
+                return output
+        elif args and isinstance(self := args[0], Lazy):
+            if func in _METADATA:
+                with torch._C.DisableTorchFunctionSubclass():
+                    return func(*args, **kwargs)
+            if not kwargs:
+                is_move = func is Tensor.to and len(args) == 2 and isinstance(args[1], torch.device | torch.dtype)
+                if is_move and args[1] in (self._like.device, self._like.dtype):
+                    return self
+                if size := self._size_after(func, args[1:]):
+                    return Lazy(self._step, self._role, self._like, size)
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Lazy, Lazy.plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+_METADATA = {
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cuda")),
+}
+
+
+def step_behind(query: Any, key: Any, value: Any) -> Step | None:
+    """The step whose keys and values these are, if they are handles and the query fits them."""
+    if type(key) is not Lazy or type(value) is not Lazy:
+        return None
+    if key._step is not value._step or (key._role, value._role) != ("keys", "values"):
+        return None
+    size, shape = key._size, query.shape
+    if len(size) != 4 or len(shape) != 4 or size[:-1] != value._size[:-1]:
+        return None
+    return key._step if shape[0] == size[0] and shape[3] == size[3] and not shape[1] % size[1] else None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """The result of this SDPA call, or None if it needs plain tensors."""
+    if dropout_p or is_causal or (step := step_behind(query, key, value)) is None:
+        return None
+    heads = key.shape[1]
+    if query.shape[1] != heads and heads != 1 and not enable_gqa:
+        return None
+    if (output := step.attend(query, attn_mask, scale)) is not None:
+        return output
+    keys, values = step.decoded("keys"), step.decoded("values")
+    if query.is_cpu and heads != keys.shape[1]:
+        # torch's CPU kernel can share heads even under a mask, which spares a copy of the layer for each query head.
+        return _SDPA(query, keys, values, attn_mask, scale=scale, enable_gqa=True)
+    return None

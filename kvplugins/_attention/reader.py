@@ -1,0 +1,70 @@
+"""Decides, for each update of a layer, whether attention gets plain tensors or handles."""
+
+from torch import Tensor
+
+from .._architecture import Layer
+from .._policy import Codec
+from .._storage.snapshot import Snapshot
+from .._storage.store import Store
+from .lazy import Lazy
+from .step import Step
+
+MAX_QUERIES = 8
+"""The most new tokens that a codec's `attend` is asked about."""
+MAX_QUERIES_ON_SEGMENTS = 64
+"""The same if it understands segments, where declining costs a copy of the layer."""
+MIN_FUSED_EXACT_TOKENS = 128  # below this, a plain view costs less than a handle can save
+
+
+def attends(codec: Codec | None) -> bool:
+    """Whether the codec has attention of its own."""
+    return codec is not None and type(codec).attend is not Codec.attend
+
+
+def understood_by(codec: Codec, layer: Layer) -> frozenset[str]:
+    """What `codec.attend` may be given. A declaration that was written for a base class's `attend` does not count."""
+    for cls in type(codec).__mro__:
+        if "understands" in vars(cls):
+            return frozenset(codec.understands(layer))
+        if "attend" in vars(cls):
+            break
+    return frozenset()
+
+
+class Reader:
+    def __init__(self, layer: Layer, codec: Codec | None) -> None:
+        self._layer = layer
+        self._attends = layer.fusable and attends(codec)
+        self.understood = understood_by(codec, layer) if codec and self._attends else frozenset()
+        self._reads_segments = "segments" in self.understood
+        self._max_queries = MAX_QUERIES_ON_SEGMENTS if self._reads_segments else MAX_QUERIES
+        self.wants_joined_blocks = self._attends and not self._reads_segments
+        self.last_step_was_decoded = False
+        """Then the next one probably will be too, as without a kernel, and a view is cheaper than a copy each time."""
+
+    def wants_one_piece(self, store: Store, count: int) -> bool:
+        """Whether the exact tokens should become one tensor before an update of `count`, which ends their sharing."""
+        if count > MAX_QUERIES:  # one copy for this chunk costs little beside its attention, so sharing goes first
+            return count > self._max_queries and not store.is_shared
+        if not self._reads_segments:
+            return True
+        return not store.blocks and (self.last_step_was_decoded or store.length + count < MIN_FUSED_EXACT_TOKENS)
+
+    def handles(self, snapshot: Snapshot, count: int) -> tuple[Tensor, Tensor]:
+        """What an update of `count` tokens returns."""
+        in_graph = snapshot.exact[-1].buffer.in_graph
+        is_worthwhile = (
+            bool(snapshot.sealed) or snapshot.first_columns is not None or snapshot.length >= MIN_FUSED_EXACT_TOKENS
+        )
+        can_fuse = self._layer.fusable and is_worthwhile and 0 < count < snapshot.seen and not in_graph
+        may_need_its_own_mask = self._layer.host_attends and snapshot.length < snapshot.seen
+        self.last_step_was_decoded = False
+        if not (can_fuse or may_need_its_own_mask):
+            return snapshot.decoded("keys"), snapshot.decoded("values")
+        step = Step(
+            snapshot=snapshot,
+            reader=self,
+            is_decoding=count <= MAX_QUERIES,
+            offered=can_fuse and self._attends and count <= self._max_queries,
+        )
+        return Lazy.of(step, "keys"), Lazy.of(step, "values")

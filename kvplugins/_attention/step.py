@@ -1,0 +1,92 @@
+"""One update of a layer, between its append and its attention."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .._policy import Attention, Segment, Stored
+from .._storage.entries import KEYS, VALUES, Entries, concatenated, of_role
+from .._storage.snapshot import Role, Snapshot
+
+if TYPE_CHECKING:
+    from .reader import Reader
+
+
+@dataclass(slots=True, kw_only=True)
+class Step:
+    snapshot: Snapshot
+    reader: "Reader"
+    is_decoding: bool
+    """Whether the new tokens are few."""
+    offered: bool
+    """Whether the codec may be asked to attend."""
+
+    def decoded(self, role: Role) -> Tensor:
+        self.reader.last_step_was_decoded = self.is_decoding
+        return self.snapshot.decoded(role)
+
+    def attend(
+        self,
+        query: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+        softcap: float | None = None,
+        sink_logits: Tensor | None = None,
+    ) -> Tensor | None:
+        """The codec's own attention, `[batch, query heads, queries, value dim]`, or None if it cannot or will not."""
+        snapshot, understood = self.snapshot, self.reader.understood
+        if not self.offered or snapshot.codec is None or type(query) is not Tensor:
+            return None
+        if softcap is not None and "softcap" not in understood:
+            return None
+        if sink_logits is not None and "sink_logits" not in understood:
+            return None
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, mask, sink_logits)):
+            return None
+
+        blocks, segments, tail = self._in_segments() if "segments" in understood else self._joined()
+        keys = Stored(
+            site=snapshot.sites.keys,
+            blocks=of_role("keys", blocks) if blocks else {},
+            tail=tail[KEYS],
+            first=snapshot.first_tokens("keys"),
+        )
+        values = Stored(
+            site=snapshot.sites.values,
+            blocks=of_role("values", blocks) if blocks else {},
+            tail=tail[VALUES],
+            first=snapshot.first_tokens("values"),
+        )
+        output = snapshot.codec.attend(
+            Attention(
+                query=query,
+                keys=keys,
+                values=values,
+                mask=mask,
+                scale=query.shape[-1] ** -0.5 if scale is None else scale,
+                length=snapshot.length,
+                skip=snapshot.skip,
+                first_columns=snapshot.first_columns,
+                segments=segments,
+                softcap=softcap,
+                sink_logits=sink_logits,
+            )
+        )
+        if output is None:
+            self.offered = False
+        return output
+
+    def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:
+        """No joined blocks; all pieces but the last as segments; and that as the tail."""
+        *earlier, last = self.snapshot.exact
+        segments = [piece.segment(sealed=True) for piece in self.snapshot.sealed]
+        segments += [piece.segment(sealed=False) for piece in earlier]
+        return {}, segments, last.entries
+
+    def _joined(self) -> tuple[Entries, list[Segment], Entries]:
+        """All blocks in one tensor each; no segments; and all exact tokens as the tail."""
+        sealed, exact = self.snapshot.sealed, self.snapshot.exact
+        blocks = concatenated([piece.entries for piece in sealed]) if sealed else {}
+        return blocks, [], concatenated([piece.entries for piece in exact])

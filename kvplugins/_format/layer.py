@@ -1,0 +1,104 @@
+"""The named tensors of a layer's keys and values, in format version 1. They say nothing of segments or sharing.
+
+seen, blocks, evicted_at    scalars: tokens fed, blocks sealed, and the length at the last eviction by score
+<role>.blocks.<name>        what the codec's `encode` made of the sealed blocks, `[batch, heads, blocks, ...]`
+<role>.tail                 all the exact tokens that follow them, `[batch, heads, tokens, dim]`
+<role>.first                each row's first real tokens, if a codec or sinks keep any aside
+real                        boolean `[batch, positions]`, up to the last update that had padding, if any had
+positions                   under a score, int32 `[batch, heads, stored tokens]`
+
+The roles are `keys` and `values`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._policy import Retention, Window
+from .._storage.entries import KEYS, VALUES, Entries, count_of, named, of_role
+
+_ROLES = ("keys", "values")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """All that a layer needs to continue."""
+
+    seen: int
+    evicted_at: int
+    sealed: Entries
+    """Empty without a codec that seals."""
+    exact: Entries
+    first: Entries
+    real: Tensor | None
+    positions: Tensor | None
+
+    @property
+    def blocks(self) -> int:
+        return count_of(self.sealed) if self.sealed else 0
+
+
+def to_tensors(record: Record) -> dict[str, Tensor]:
+    counts = {"seen": record.seen, "blocks": record.blocks, "evicted_at": record.evicted_at}
+    tensors = {name: torch.tensor(count) for name, count in counts.items()}
+    for role in _ROLES:
+        tensors[f"{role}.tail"] = record.exact[f"{role}.tokens"]
+        tensors |= named(f"{role}.blocks", of_role(role, record.sealed))
+        if record.first:
+            tensors[f"{role}.first"] = record.first[f"{role}.tokens"]
+    if record.real is not None:
+        tensors["real"] = record.real
+    if record.positions is not None:
+        tensors["positions"] = record.positions
+    return tensors
+
+
+def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
+    """Invert `to_tensors`. The record is not to be trusted before `check`."""
+    record = Record(
+        seen=int(tensors["seen"]),
+        evicted_at=int(tensors["evicted_at"]),
+        sealed=named("keys", of_role("keys.blocks", tensors)) | named("values", of_role("values.blocks", tensors)),
+        exact={f"{role}.tokens": tensors[f"{role}.tail"] for role in _ROLES},
+        first={f"{role}.tokens": tensors[f"{role}.first"] for role in _ROLES if f"{role}.first" in tensors},
+        real=tensors.get("real"),
+        positions=tensors.get("positions"),
+    )
+    if record.blocks != int(tensors["blocks"]):
+        raise ValueError(f"it has {record.blocks} blocks, and says {int(tensors['blocks'])}")
+    if unknown := tensors.keys() - to_tensors(record).keys():
+        raise ValueError(f"it has an unknown tensor {min(unknown)}")
+    return record
+
+
+def check(
+    record: Record, *, empty_blocks: Entries, block_tokens: int, first_tokens: int, retention: Window | Retention
+) -> None:
+    """Raise a `ValueError` unless the record is one that such a layer can have written."""
+    rows, heads, exact_tokens, _ = record.exact[KEYS].shape
+    stored = record.blocks * block_tokens + exact_tokens
+    _expect_like("blocks", record.sealed, empty_blocks, record.blocks)
+    tokens = {KEYS: record.exact[KEYS], VALUES: record.exact[VALUES]} if first_tokens else {}
+    _expect_like("first tokens", record.first, tokens, first_tokens)
+
+    least = 0 if isinstance(retention, Retention) else record.seen - retention.start(record.seen)
+    if not least <= stored <= record.seen:
+        raise ValueError(f"{stored} stored tokens do not fit a length of {record.seen}")
+    if (real := record.real) is not None:  # noqa: SIM102
+        if real.dtype != torch.bool or real.ndim != 2 or len(real) != rows or real.shape[1] > record.seen:
+            raise ValueError("the padding marks do not fit the keys")
+    if isinstance(retention, Retention):
+        positions = record.positions
+        if positions is None or positions.shape != (rows, heads, stored):
+            raise ValueError("the positions do not fit the keys")
+        if bool(((positions < 0) | (positions >= record.seen)).any()):
+            raise ValueError(f"the positions do not lie within a length of {record.seen}")
+
+
+def _expect_like(what: str, found: Entries, like: Entries, count: int) -> None:
+    expected = {name: (x.dtype, *x.shape[:2], count, *x.shape[3:]) for name, x in like.items()}
+    actual = {name: (x.dtype, *x.shape) for name, x in found.items()}
+    if actual != expected:
+        raise ValueError(f"the {what} should be {expected}, but are {actual}")

@@ -1,0 +1,234 @@
+"""A history as a short list of pieces that nothing writes twice, so that forks and rows can share them."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .._errors import KVPluginsError
+from .buffer import Buffer, Home
+from .entries import Entries, concatenated, count_of, tracks_gradients
+from .piece import Piece, merged, without
+
+MAX_PIECES = 16
+_SHORT_TOKENS = 64  # copying so many costs less than one more piece would
+
+
+class Chain:
+    """Entries that grow at one end and shrink at both, at amortized constant cost.
+
+    New entries go to the room after the last piece. Only one chain may fill a buffer, and only while its last piece
+    ends where the buffer's writing ended. So after a crop or a fork, new entries start a new buffer.
+    """
+
+    def __init__(self, like: Entries, home: Home) -> None:
+        self._home = home
+        self._nothing = {name: x.new_empty((*x.shape[:2], 0, *x.shape[3:])) for name, x in like.items()}
+        self._short = max(_SHORT_TOKENS // home.tokens_per_entry, 1)
+        self.pieces: list[Piece] = []
+        self.length = 0
+        self._open: Buffer | None = None
+        """The buffer of the last piece, if this chain may fill its room."""
+        self._promised = 0
+        """Room that was reserved and is not used yet."""
+        self._fetched: list[tuple[Piece, dict[str, Any]]] | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self._nothing.values())))
+
+    @property
+    def in_graph(self) -> bool:
+        """Whether autograd tracks the entries. They are one piece then."""
+        return bool(self.pieces) and self.pieces[0].buffer.in_graph
+
+    def fork(self) -> "Chain":
+        """An independent chain that shares the pieces, outside any autograd graph."""
+        twin = copy.copy(self)
+        twin.pieces, twin._open, twin._fetched = [], None, None
+        for piece in filter(lambda piece: piece.length, self.pieces):
+            piece.buffer.is_shared = True
+            if piece.buffer.in_graph:
+                piece = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
+                piece.buffer.is_shared = True
+            twin.pieces.append(piece)
+        return twin
+
+    # Reading
+
+    def prefetch(self) -> None:
+        """Start bringing the entries to the layer's device, if they live elsewhere."""
+        if self._fetched is None and any(piece.buffer.link for piece in self.pieces):
+            self._fetched = [(piece, _fetch(piece)) for piece in self.pieces if piece.length]
+
+    def on_device(self) -> list[Piece]:
+        """The pieces that have entries, on the layer's device."""
+        if self._home.placement:
+            self.prefetch()
+        if self._fetched is None:
+            return [piece for piece in self.pieces if piece.length]
+        fetched, self._fetched = self._fetched, None
+        return [_claim(piece, copies) for piece, copies in fetched]
+
+    def read(self) -> Entries:
+        """All entries on the layer's device: views if they are one piece there, and otherwise a copy."""
+        return concatenated([piece.entries for piece in self.on_device()] or [self._nothing])
+
+    def copy(self) -> Entries:
+        """All entries as new tensors, on the device where they are stored."""
+        for piece in self.pieces:
+            if piece.buffer.link:
+                piece.buffer.link.drain()
+        runs = [piece.entries for piece in self.pieces] or [self._nothing]
+        return {name: torch.cat([run[name].to(runs[0][name].device) for run in runs], 2) for name in self._nothing}
+
+    # Growing
+
+    def reserve(self, count: int) -> None:
+        """Make room to append `count` entries."""
+        self._promised = count
+        if count <= self._room() or (self.in_graph and torch.is_grad_enabled()):
+            return
+        first = 0 if self.in_graph else self._short_end()  # without grad, the old entries leave the graph too
+        self._reopen(first, count)
+        self._tidy(first - 1)
+        self._limit_pieces()
+
+    def join(self, count: int = 0) -> None:
+        """Become one piece that no fork shares, with room for `count` entries, for readers that need one tensor."""
+        if not self.length or (self.in_graph and torch.is_grad_enabled()):
+            self.reserve(count)
+            return
+        first = self.pieces[0]
+        if len(self.pieces) > 1 or first.rows is not None or first.buffer.is_shared or count > self._room():
+            self._reopen(0, count)
+
+    def unshare(self) -> None:
+        """Become one piece that may be written to. A placed one may be mapped by a forked process too."""
+        if self._home.placement:
+            self.move()
+        else:
+            self.join()
+
+    def move(self) -> None:
+        """Go on in a new buffer, so that writes through views of the old ones no longer reach this chain."""
+        if self.length:
+            self._reopen(0, 0)
+
+    def append(self, entries: Entries) -> None:
+        count = count_of(entries)
+        if tracks_gradients(entries) or (self.in_graph and torch.is_grad_enabled()):
+            self._hold(Piece.around(concatenated([self.read(), entries])))
+        elif count:
+            self.reserve(count)
+            last = self.pieces[-1]
+            last.buffer.write(entries)
+            self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
+            self.length += count
+            self._promised, self._fetched = 0, None
+
+    def extend(self, entries: Entries) -> list[Piece]:
+        """Append, and return all pieces on the layer's device. The new entries do not travel away and back."""
+        if self._open is None or self._open.link is None:
+            self.append(entries)
+            return self.on_device()
+        earlier = self.on_device()
+        self.append(entries)
+        return [*earlier, Piece.around(entries)]
+
+    # Shrinking and rearranging
+
+    def drop(self, front: int = 0, back: int = 0) -> None:
+        self.pieces = without(self.pieces, front, back)
+        self.length -= front + back
+        self._fetched = None
+        if back:
+            self._open = None
+            self._tidy(len(self.pieces) - 1)
+        if front:
+            self._tidy(0)
+
+    def replace(self, entries: Entries) -> None:
+        """Hold a copy of `entries` instead. On a full disk they stay in memory, and the next `reserve` says so."""
+        piece = Piece.around(entries)
+        try:
+            self._hold(merged([piece], self._home, self._home.spare_for(piece.length)))
+        except KVPluginsError:
+            self._hold(merged([piece], replace(self._home, placement=None), room=0))
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keep these rows. Repeated ones share what is stored so far."""
+        self._nothing = {name: x.new_empty((len(rows), *x.shape[1:])) for name, x in self._nothing.items()}
+        self.pieces = [piece.selected(rows) for piece in self.pieces]
+        self._fetched = None
+        if self.pieces and self.pieces[-1].rows is not None:
+            self._open = None
+        for index in range(self._short_end()):  # the next append copies the short end anyway
+            self._tidy(index)
+
+    # Keeping the pieces few, and their buffers well used
+
+    def _room(self) -> int:
+        return self._open.room if self._open else 0
+
+    def _hold(self, piece: Piece) -> None:
+        self.pieces, self.length, self._open, self._fetched = [piece], piece.length, piece.buffer, None
+        self._promised = 0
+
+    def _short_end(self) -> int:
+        """The index from which the pieces are few enough entries to be copied rather than kept."""
+        index, length = len(self.pieces), 0
+        while index and length + self.pieces[index - 1].length <= self._short:
+            index -= 1
+            length += self.pieces[index].length
+        return index
+
+    def _reopen(self, first: int, count: int) -> None:
+        """Copy the pieces from `first` on into a new buffer, with room for `count` entries and some more."""
+        kept, copied = self.pieces[:first], self.pieces[first:]
+        # Spare room follows what the chain has for itself, so that a fork or a beam does not pay for a shared past.
+        own = sum(piece.length * piece.used_rows for piece in kept if not piece.buffer.is_shared) // self.rows
+        own += sum(piece.length for piece in copied) + count
+        spare = self._home.spare_for(max(own, min(self.length, self._short)))
+        last = merged(copied or [Piece.around(self._nothing)], self._home, max(count + spare, self._promised))
+        self.pieces, self._open = [*kept, last], last.buffer
+
+    def _tidy(self, index: int) -> None:
+        """Copy a piece out of its buffer if much of that is unused."""
+        if index < 0:
+            return
+        piece = self.pieces[index]
+        buffer, is_last = piece.buffer, index == len(self.pieces) - 1
+        used = piece.used_rows * piece.length
+        unused = buffer.rows * (buffer.capacity - (self._room() if is_last else 0)) - used
+        allowed = 2 * piece.used_rows * self._home.spare_for(piece.length)
+        if buffer.is_shared:  # a copy frees nothing while a fork lives
+            allowed = max(allowed, used)
+        if unused <= allowed:
+            return
+        with suppress(KVPluginsError):  # a full disk only postpones it
+            if is_last and piece.rows is None:
+                self._reopen(index, 0)
+            else:
+                self.pieces[index] = merged([piece], self._home, room=None)
+
+    def _limit_pieces(self) -> None:
+        """Merge the smallest neighbours. They are at most about an eighth of the history, so no step is slow."""
+        with suppress(KVPluginsError):
+            while len(self.pieces) > MAX_PIECES:
+                sizes = [piece.length * piece.used_rows for piece in self.pieces[:-1]]
+                at = min(range(len(sizes) - 1), key=lambda index: sizes[index] + sizes[index + 1])
+                self.pieces[at : at + 2] = [merged(self.pieces[at : at + 2], self._home, room=None)]
+
+
+def _fetch(piece: Piece) -> dict[str, Any]:
+    link = piece.buffer.link
+    return {name: link.fetch(x) for name, x in piece.stored.items()} if link else {}
+
+
+def _claim(piece: Piece, copies: dict[str, Any]) -> Piece:
+    link = piece.buffer.link
+    return Piece.around({name: link.claim(item) for name, item in copies.items()}, piece.rows) if link else piece

@@ -1,0 +1,51 @@
+"""Named tensors that have one entry for each token, or for each block, along axis 2."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+Entries = dict[str, Tensor]
+"""Each is `[rows, heads, entries, ...]`, and is named by its role and what it is: `keys.tokens`, `values.codes`."""
+
+KEYS, VALUES = "keys.tokens", "values.tokens"
+
+
+def named(role: str, tensors: Mapping[str, Tensor]) -> Entries:
+    return {f"{role}.{name}": x for name, x in tensors.items()}
+
+
+def of_role(role: str, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Invert `named`."""
+    prefix = f"{role}."
+    return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
+
+
+def count_of(entries: Entries) -> int:
+    return next(iter(entries.values())).shape[2]
+
+
+def concatenated(runs: Sequence[Entries]) -> Entries:
+    """The runs one after another. A single run is not copied."""
+    if len(runs) == 1:
+        return runs[0]
+    return {name: torch.cat([run[name] for run in runs], 2) for name in runs[0]}
+
+
+def with_rows(x: Tensor, rows: Sequence[int] | None) -> Tensor:
+    """These rows of `x`, in this order. None is all of them."""
+    if rows is None:
+        return x
+    if len(set(rows)) == 1:
+        return x.narrow(0, rows[0], 1).expand(len(rows), *x.shape[1:])
+    return x.index_select(0, torch.tensor(rows, device=x.device))
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """Gather along axis 2 of `[batch, heads, entries, ...]` by `[batch or 1, heads or 1, picks]`."""
+    index = index.to(x.device).view(*index.shape, *[1] * (x.ndim - 3))
+    return x.gather(2, index.expand(*x.shape[:2], -1, *x.shape[3:]))
+
+
+def tracks_gradients(entries: Entries) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in entries.values())

@@ -1,0 +1,57 @@
+"""Each row's first real tokens, which are kept aside, exact, and replace their columns when a layer is read.
+
+They serve a codec's `exact_first` and a window's sinks. Under left padding they lie at other positions in each row.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._policy import Codec, Retention, Window
+from .coding import sealing
+from .entries import Entries, count_of, take
+from .padding import Padding
+
+
+def first_count(codec: Codec | None, retention: Window | Retention) -> int:
+    """How many of each row's first real tokens are kept aside."""
+    sealer = sealing(codec)
+    return max(sealer.exact_first if sealer else 0, retention.sinks if isinstance(retention, Window) else 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstTokens:
+    count: int
+    positions: Tensor
+    """`[batch or 1, 1, count]`: where they are in the sequence, or will be."""
+    end: int
+    """No first token, and no padding, lies at this position or later."""
+    tokens: Entries | None = None
+    """`[batch, heads, count, dim]`. Those that have not come yet are zeros."""
+
+    @classmethod
+    def under(cls, padding: Padding, count: int, device: torch.device, tokens: Entries | None) -> "FirstTokens":
+        return cls(
+            count=count, positions=padding.first_positions(count, device), end=padding.end + count, tokens=tokens
+        )
+
+    def with_tokens(self, tokens: Entries, columns: Tensor) -> "FirstTokens":
+        """With those of them that are among `tokens`, at these `columns`, taken from there."""
+        length = count_of(tokens)
+        is_here = ((columns >= 0) & (columns < length)).unsqueeze(-1)
+        noted = {}
+        for name, x in tokens.items():
+            picked = take(x, columns.clamp(0, length - 1))
+            noted[name] = torch.where(is_here, picked, self.tokens[name] if self.tokens else torch.zeros_like(picked))
+        return replace(self, tokens=noted)
+
+
+def overlaid(pieces: list[Tensor], first: Tensor, columns: Tensor) -> Tensor:
+    """Join `pieces` along their tokens, and put each of `first` in its column, if that is in range."""
+    # Those that are out of range go to one spare column, which spares the device a round trip to ask.
+    joined = torch.cat([*pieces, first[:, :, :1]], 2)
+    spare = joined.shape[2] - 1
+    columns = torch.where(columns < 0, spare, columns.clamp_max(spare))
+    columns = columns.view(*columns.shape, *[1] * (first.ndim - 3))
+    return joined.scatter_(2, columns.expand_as(first), first)[:, :, :spare]

@@ -1,0 +1,166 @@
+"""The ways of choosing which tokens stay: all of them, a window, or the best by a score."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._policy import Retention, Window
+from .entries import take
+from .first import FirstTokens
+from .scores import best
+from .store import Store
+
+Scorer = Callable[[Retention, Tensor], Tensor]
+"""Scores the stored tokens, given the rule and their positions. Both tensors are `[batch, heads, tokens]`."""
+
+
+class KeepAll:
+    """Every token stays. The other keepers say how they differ from this one.
+
+    Keepers replace their tensors and never write to them, so a shallow copy is a fork.
+    """
+
+    evicts = False
+    sinks = 0
+    positions: Tensor | None = None
+    """int32 `[batch, heads, stored tokens]`, unless the stored tokens are simply the latest ones."""
+    evicted_at = 0
+    """The length at the last eviction by score."""
+
+    def held(self, seen: int, stored: int) -> int:
+        """How many of the stored tokens the next update attends to."""
+        return seen
+
+    def can_return_to(self, length: int, seen: int, stored: int) -> bool:
+        """Whether all that was held after `length` tokens is still stored."""
+        return True
+
+    def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
+        """Where the first tokens are among the latest `length` stored ones. None if they are surely not."""
+        offset = seen - length
+        if not offset:
+            return first.positions
+        return None if offset >= first.end else first.positions - offset
+
+    def left_to_seal(self, store: Store, exact_tokens: int) -> int:
+        """How many of so many exact tokens `evict_before_sealing` will leave."""
+        return exact_tokens
+
+    def restore(self, positions: Tensor | None, evicted_at: int) -> None:
+        """Take up what a saved keeper knew."""
+
+    def appended(self, seen: int, keys: Tensor) -> None:
+        """Note new tokens that follow `seen` earlier ones."""
+
+    def cropped(self, tokens: int) -> None:
+        """Note that the latest tokens are gone."""
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows."""
+
+    def evict_before_sealing(self, store: Store, seen: int, score: Scorer) -> None:
+        """Drop what need not be encoded at all."""
+
+    def evict_after_sealing(self, store: Store, seen: int, score: Scorer) -> None:
+        """Drop what must be chosen among whole blocks."""
+
+
+class KeepWindow(KeepAll):
+    """The latest tokens stay. Sinks are first tokens, which take the leftmost columns once the window has passed."""
+
+    evicts = True
+
+    def __init__(self, window: Window) -> None:
+        self._window, self.sinks = window, window.sinks
+
+    def held(self, seen: int, stored: int) -> int:
+        return seen - self._window.start(seen)
+
+    def can_return_to(self, length: int, seen: int, stored: int) -> bool:
+        return seen - stored <= self._window.start(length)
+
+    def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
+        if not has_sinks:
+            return super().first_columns(first, seen, length, has_sinks)
+        columns = first.positions - (seen - length)
+        ranks = torch.arange(first.count, device=columns.device)
+        return torch.where(ranks < self.sinks, columns.maximum(ranks), columns.masked_fill(columns < self.sinks, -1))
+
+    def left_to_seal(self, store: Store, exact_tokens: int) -> int:
+        return self.held(exact_tokens, exact_tokens)
+
+    def evict_before_sealing(self, store: Store, seen: int, score: Scorer) -> None:
+        if passed := store.length - self.held(seen, store.length):
+            store.drop_oldest(passed)
+
+
+class KeepBest(KeepAll):
+    """The `budget` best tokens of each head stay: single ones while nothing is sealed, and whole blocks after that."""
+
+    evicts = True
+
+    def __init__(self, rule: Retention) -> None:
+        self._rule = rule
+
+    def held(self, seen: int, stored: int) -> int:
+        return stored
+
+    def can_return_to(self, length: int, seen: int, stored: int) -> bool:
+        return length >= self.evicted_at
+
+    def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
+        assert self.positions is not None
+        matches = self.positions[..., -length:].unsqueeze(2) == first.positions.unsqueeze(3)
+        return torch.where(matches.any(3), matches.to(torch.uint8).argmax(3), -1)
+
+    def left_to_seal(self, store: Store, exact_tokens: int) -> int:
+        return exact_tokens if store.blocks else min(exact_tokens, self._rule.budget)
+
+    def restore(self, positions: Tensor | None, evicted_at: int) -> None:
+        assert positions is not None
+        self.positions, self.evicted_at = positions.to(torch.int32, copy=True), evicted_at
+
+    def appended(self, seen: int, keys: Tensor) -> None:
+        new = torch.arange(seen, seen + keys.shape[2], dtype=torch.int32, device=keys.device).expand(keys.shape[:3])
+        self.positions = new.contiguous() if self.positions is None else torch.cat([self.positions, new], 2)
+
+    def cropped(self, tokens: int) -> None:
+        assert self.positions is not None
+        self.positions = self.positions[..., :-tokens].clone()
+
+    def select(self, rows: Tensor) -> None:
+        if self.positions is not None:
+            self.positions = self.positions.index_select(0, rows.to(self.positions.device))
+
+    def evict_before_sealing(self, store: Store, seen: int, score: Scorer) -> None:
+        if not store.blocks:
+            self.evict_after_sealing(store, seen, score)
+
+    def evict_after_sealing(self, store: Store, seen: int, score: Scorer) -> None:
+        while store.length > self._rule.budget:
+            assert self.positions is not None
+            scores = score(self._rule, self.positions)
+            if store.blocks:
+                self.positions = self._evict_blocks(store, scores, self.positions)
+            else:
+                kept = best(scores, self._rule.budget)
+                store.keep_tokens(kept)
+                self.positions = take(self.positions, kept)
+            self.evicted_at = seen
+
+    def _evict_blocks(self, store: Store, scores: Tensor, positions: Tensor) -> Tensor:
+        """Drop the blocks with the worst mean score. Return the positions that stay."""
+        size = store.block_tokens
+        sealed = store.blocks * size
+        count = max(store.blocks + (self._rule.budget - store.length) // size, 0)
+        kept = best(scores[..., :sealed].unflatten(2, (-1, size)).mean(3), count)
+        store.keep_blocks(kept)
+        in_blocks = take(positions[..., :sealed].unflatten(2, (-1, size)), kept).flatten(2)
+        return torch.cat([in_blocks, positions[..., sealed:]], 2)
+
+
+def keeper_for(retention: Window | Retention) -> KeepAll:
+    if isinstance(retention, Retention):
+        return KeepBest(retention)
+    return KeepAll() if retention.size is None else KeepWindow(retention)

@@ -1,0 +1,74 @@
+"""What a layer holds at one moment, still encoded. Later changes of the layer do not reach it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .._policy import Codec
+from . import coding
+from .entries import of_role, with_rows
+from .first import FirstTokens, overlaid
+from .piece import Piece
+from .store import Sites
+
+Role = Literal["keys", "values"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Snapshot:
+    """Its `length` columns are the tokens of the `sealed` pieces, less the `skip` first, then the `exact` ones."""
+
+    codec: Codec | None
+    sites: Sites
+    sealed: list[Piece]
+    exact: list[Piece]
+    """Never empty, though its one piece may be."""
+    skip: int
+    length: int
+    seen: int
+    """The position that follows the last column."""
+    first: FirstTokens | None
+    first_columns: Tensor | None
+    """The column that each first token replaces, if it is in range."""
+    has_sinks: bool
+    """Whether first tokens stand in the columns of later ones that a window has passed."""
+    chosen_positions: Tensor | None
+    """Under a score, the position of each column."""
+    _decoded: dict[Role, Tensor] = field(default_factory=dict)
+
+    def first_tokens(self, role: Role) -> Tensor | None:
+        if self.first_columns is None or self.first is None or self.first.tokens is None:
+            return None
+        return self.first.tokens[f"{role}.tokens"]
+
+    def decoded(self, role: Role) -> Tensor:
+        """One plain `[batch, heads, length, dim]`. It is a view of the storage if that is one exact piece."""
+        if role not in self._decoded:
+            self._decoded[role] = self._decode(role)
+        return self._decoded[role]
+
+    def positions(self) -> Tensor | None:
+        """int64 `[batch or 1, heads or 1, length]`: the position of each column. None if they are the latest ones."""
+        if self.chosen_positions is not None:
+            return self.chosen_positions.long()
+        if self.first is None or self.first_columns is None or not self.has_sinks:
+            return None
+        first = self.first.positions
+        latest = torch.arange(self.seen - self.length, self.seen, device=first.device).expand(len(first), 1, -1)
+        return overlaid([latest], first, self.first_columns)
+
+    def _decode(self, role: Role) -> Tensor:
+        runs = []
+        for piece in self.sealed:
+            assert self.codec is not None
+            tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role))
+            runs.append(with_rows(tokens, piece.rows))
+        if self.skip:
+            runs[0] = runs[0][:, :, self.skip :]
+        runs += [with_rows(piece.stored[f"{role}.tokens"], piece.rows) for piece in self.exact]
+        if (first := self.first_tokens(role)) is not None:
+            assert self.first_columns is not None
+            return overlaid(runs, first, self.first_columns)
+        return runs[0] if len(runs) == 1 else torch.cat(runs, 2)

@@ -1,0 +1,116 @@
+"""The tokens of one layer: sealed blocks, then exact tokens. It knows nothing of their positions."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._architecture import Layer
+from .._policy import Codec, Placement, Site
+from . import coding
+from .buffer import Buffer, Home
+from .chain import Chain
+from .entries import KEYS, VALUES, Entries, concatenated, named, take
+from .piece import without
+
+_SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory after a long prefill
+
+
+class Sites(NamedTuple):
+    keys: Site
+    values: Site
+
+
+class Store:
+    """`codec` is one that seals, or None. With one, only the blocks are placed, since the exact tokens are few."""
+
+    def __init__(
+        self, keys: Tensor, values: Tensor, layer: Layer, codec: Codec | None, placement: Placement | None
+    ) -> None:
+        self.codec = codec
+        self.block_tokens = codec.block_tokens if codec else 1
+        self.sites = Sites(
+            Site(role="keys", layer=layer, width=keys.shape[3], dtype=keys.dtype),
+            Site(role="values", layer=layer, width=values.shape[3], dtype=values.dtype),
+        )
+        tokens = {KEYS: keys, VALUES: values}
+        self.exact = Chain(
+            tokens, Home(device=keys.device, placement=None if codec else placement, layer_index=layer.index)
+        )
+        block = tokens
+        if codec:  # one block of ones shows the shapes that the codec makes
+            ones = {name: x.new_ones((*x.shape[:2], 1, self.block_tokens, x.shape[3])) for name, x in tokens.items()}
+            block = self._encode(ones)
+        home = Home(
+            device=keys.device, placement=placement, layer_index=layer.index, tokens_per_entry=self.block_tokens
+        )
+        self.sealed = Chain(block, home)
+
+    @property
+    def blocks(self) -> int:
+        return self.sealed.length
+
+    @property
+    def length(self) -> int:
+        """Tokens stored. A window may have passed some at the start of the first block."""
+        return self.sealed.length * self.block_tokens + self.exact.length
+
+    @property
+    def is_shared(self) -> bool:
+        return any(buffer.is_shared for buffer in self.buffers())
+
+    def buffers(self) -> Iterator[Buffer]:
+        return (piece.buffer for chain in (self.sealed, self.exact) for piece in chain.pieces)
+
+    def fork(self) -> "Store":
+        twin = copy.copy(self)
+        twin.sealed, twin.exact = self.sealed.fork(), self.exact.fork()
+        return twin
+
+    def select(self, rows: Sequence[int]) -> None:
+        self.sealed.select(rows)
+        self.exact.select(rows)
+
+    def seal(self, count: int, usable: Tensor | None) -> None:
+        """Encode the oldest `count` blocks of exact tokens. Those that are not `usable` must not shape the encoding."""
+        size = self.block_tokens
+        oldest = without(self.exact.on_device(), back=self.exact.length - count * size)
+        tokens = concatenated([piece.entries for piece in oldest])
+        blocks = {name: x.detach().unflatten(2, (count, size)) for name, x in tokens.items()}
+        self.sealed.reserve(count)
+        step = max(_SLAB_ELEMENTS // max(*(x[:, :, 0].numel() for x in blocks.values()), 1), 1)
+        for start in range(0, count, step):
+            slab = {name: x[:, :, start : start + step] for name, x in blocks.items()}
+            if usable is not None:
+                usable_here = usable.unflatten(2, (count, size))[:, :, start : start + step]
+                slab = {name: coding.filled_in(x, usable_here) for name, x in slab.items()}
+            self.sealed.append(self._encode(slab))
+        self.exact.drop(front=count * size)
+
+    def drop_oldest(self, tokens: int) -> None:
+        """Drop up to so many. A block goes only when all its tokens do."""
+        blocks = min(tokens // self.block_tokens, self.blocks)
+        if blocks:
+            self.sealed.drop(front=blocks)
+        if not self.blocks and (rest := tokens - blocks * self.block_tokens):
+            self.exact.drop(front=rest)
+
+    def cut(self, blocks: int, survivors: Entries) -> None:
+        """Keep so many whole blocks, followed by `survivors` as the only exact tokens."""
+        self.sealed.drop(back=self.blocks - blocks)
+        self.exact.replace(survivors)
+
+    def keep_blocks(self, index: Tensor) -> None:
+        """Keep the blocks `[batch, heads, blocks]`, and all exact tokens."""
+        self.sealed.replace({name: take(x, index) for name, x in self.sealed.read().items()})
+
+    def keep_tokens(self, index: Tensor) -> None:
+        """Keep the exact tokens `[batch, heads, tokens]`."""
+        self.exact.replace({name: take(x, index) for name, x in self.exact.read().items()})
+
+    def _encode(self, blocks: Entries) -> Entries:
+        assert self.codec is not None
+        keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys)
+        values = coding.encode(self.codec, blocks[VALUES], self.sites.values)
+        return named("keys", keys) | named("values", values)

@@ -1,0 +1,98 @@
+"""Tells whether a kernel may stand in for a model's eager attention. Each model file has a function of its own."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import compat
+
+_PROBE_QUERIES, _PROBE_TOKENS = 2, 5
+_collector = compat.output_collector()
+_verdicts: dict[tuple[object, ...], bool] = {}
+
+
+def is_stock(function: Any) -> bool:
+    """Whether this is the eager attention of one of transformers' model files, and not a wrapper or a patch."""
+    code = getattr(function, "__code__", None)
+    if code is None or not code.co_name.endswith("eager_attention_forward"):
+        return False
+    return str(function.__globals__.get("__name__")).startswith("transformers.models.")
+
+
+@cache
+def keeps_requests_to_itself(attention: type) -> bool:
+    """Whether an attention module takes `output_attentions` and does not pass it on, as Falcon's does."""
+    code = getattr(inspect.unwrap(getattr(attention, "forward", len)), "__code__", None)
+    if code is None or "output_attentions" not in code.co_varnames:
+        return False
+    keywords = [name for value in code.co_consts for name in (value if isinstance(value, tuple) else [value])]
+    return "output_attentions" not in keywords
+
+
+def weights_are_wanted(module: torch.nn.Module) -> bool:
+    """Whether anyone will look at the attention weights, which eager attention always returns and a kernel never."""
+    if any("attentions" in name for name in _collector.get() or ()) or keeps_requests_to_itself(type(module)):
+        return True
+    hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
+    return not all(map(compat.is_collecting_hook, hooks))
+
+
+def sink_logits(options: dict[str, Any]) -> Tensor | None:
+    """A call's learned sinks, broadcastable to `[batch, query heads, queries]`."""
+    if (per_head := options.get("s_aux")) is not None:
+        return per_head.reshape(1, -1, 1)
+    per_query = options.get("sinks")
+    return None if per_query is None else per_query.squeeze(-1)
+
+
+def is_ordinary(
+    function: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> bool:
+    """Whether the function computes what we take its arguments to mean. A small trial shows that, once for a kind."""
+    kind = (function, type(module), *(name for name, given in options.items() if given is not None))
+    if kind not in _verdicts:
+        try:
+            with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+                _verdicts[kind] = _passes_a_trial(function, module, query, key, value, dict(options))
+        except (RuntimeError, TypeError, ValueError):  # it cannot take the trial, so it runs itself
+            _verdicts[kind] = False
+    return _verdicts[kind]
+
+
+def _passes_a_trial(
+    function: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(heads: int, *sizes: int) -> Tensor:
+        return torch.randn(1, heads, *sizes, generator=generator, dtype=torch.float32, device="cpu").to(query.device)
+
+    query_heads, heads, dim = query.shape[1], key.shape[1], query.shape[3]
+    scale = options.get("scaling") or dim**-0.5
+    queries = random(query_heads, _PROBE_QUERIES, dim) * (2 / (scale * dim**0.5))  # scores of about 2
+    keys, values = random(heads, _PROBE_TOKENS, dim), random(heads, _PROBE_TOKENS, value.shape[3])
+    mask = random(1, _PROBE_QUERIES, _PROBE_TOKENS)
+    stand_ins = {  # values with which each option shows at this size
+        "softcap": 1.5,
+        "sliding_window": 2,
+        "position_bias": random(query_heads, _PROBE_QUERIES, _PROBE_TOKENS),
+        "sinks": random(query_heads, _PROBE_QUERIES, 1),
+    }
+    options |= {name: stand_in for name, stand_in in stand_ins.items() if options.get(name) is not None}
+    found = function(module, queries, keys, values, mask, **options)[0].transpose(1, 2)
+
+    keys, values = (x.repeat_interleave(query_heads // heads, 1) for x in (keys, values))
+    scores = queries @ keys.mT * scale
+    if (softcap := options.get("softcap")) is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + mask
+    if (bias := options.get("position_bias")) is not None:
+        scores = scores + bias
+    if (sinks := sink_logits(options)) is not None:
+        scores = torch.cat([scores, sinks.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
+    expected = scores.softmax(3)[..., :_PROBE_TOKENS] @ values
+    return found.shape == expected.shape and torch.allclose(found, expected, atol=2e-3)
