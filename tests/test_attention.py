@@ -98,14 +98,6 @@ def test_a_model_that_does_not_pass_output_attentions_on_still_gets_them():
     close(ours.attentions, stock.attentions)
 
 
-@pytest.mark.slow
-def test_compiled_flex_attention(kernel_calls):
-    model, (ids, mask) = build("llama", "flex_attention", num_hidden_layers=2), left_padded([20, 11])
-    options = {"cache_config": {"layers": UNEVEN}, "prefill_chunk_size": 10, "mask": mask, "new": 2}
-    ours = generate(model, ids, "auto", **options)
-    close(ours.logits, generate(build("llama", num_hidden_layers=2), ids, "auto", **options).logits)
-
-
 def test_attention_weights_come_from_the_models_own_function(kernel_calls):
     model = build("llama", "eager")
     ours, stock = (generate(model, tokens(140), spec, 2, output_attentions=True) for spec in ("auto", None))

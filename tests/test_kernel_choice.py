@@ -42,9 +42,9 @@ def test_the_note_for_cuda_names_the_limits_of_the_triton_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("segments", "rows", "taken"), [(0, 128, True), (0, 129, False), (1, 160, True), (3, 161, False)]
+    ("segments", "rows", "taken"), [(0, 128, True), (0, 129, False), (3, 128, True), (3, 129, False)]
 )
-def test_the_c_kernel_takes_more_rows_where_torch_would_copy(segments, rows, taken, monkeypatch):
+def test_the_choice_of_kernel_does_not_depend_on_segments(segments, rows, taken, monkeypatch):
     monkeypatch.setattr(cpu, "instruction_sets", lambda: ("portable", "AVX2"))
     x = torch.zeros(1, 1, 1, 8)
     segment = kvplugins.Segment(keys={"tokens": x}, values={"tokens": x}, sealed=False)

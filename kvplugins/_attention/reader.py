@@ -6,7 +6,7 @@ from .._architecture import Layer
 from .._policy import Codec
 from .._storage.snapshot import Snapshot
 from .._storage.store import Store
-from .lazy import Lazy
+from .handles import Decoded, Lazy
 from .step import Step
 
 MAX_QUERIES = 8
@@ -48,7 +48,8 @@ class Reader:
             return count > self._max_queries and not store.is_shared
         if not self._reads_segments:
             return True
-        return not store.blocks and (self.last_step_was_decoded or store.length + count < MIN_FUSED_EXACT_TOKENS)
+        is_short = store.exact.length + count < MIN_FUSED_EXACT_TOKENS
+        return (is_short or self.last_step_was_decoded) and not store.sealed.length
 
     def handles(self, snapshot: Snapshot, count: int) -> tuple[Tensor, Tensor]:
         """What an update of `count` tokens returns."""
@@ -67,4 +68,5 @@ class Reader:
             is_decoding=count <= MAX_QUERIES,
             offered=can_fuse and self._attends and count <= self._max_queries,
         )
-        return Lazy.of(step, "keys"), Lazy.of(step, "values")
+        handle = Decoded if in_graph else Lazy
+        return handle.of(step, "keys"), handle.of(step, "values")

@@ -11,6 +11,16 @@ from . import transfer
 from .entries import Entries, count_of
 
 _SPARE_TOKENS = 32
+_process = object()  # stands for this process; asking the system at each step would cost more
+
+
+def _note_fork() -> None:
+    global _process
+    _process = object()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def spare_for(entries: int, tokens_per_entry: int, layer_index: int) -> int:
@@ -47,7 +57,7 @@ class Buffer:
         self.is_shared = False
         """Whether a fork or a checkpoint may read it too."""
         self._writable: Entries = {}
-        self._process = os.getpid()
+        self._process = _process
 
     @classmethod
     def allocate(cls, like: Entries, rows: int, capacity: int, home: Home) -> "Buffer":
@@ -64,7 +74,7 @@ class Buffer:
     @property
     def room(self) -> int:
         """Entries that can still be written. A forked process has none, since a mapped file is its parent's too."""
-        return self.capacity - self.filled if self._process == os.getpid() else 0
+        return self.capacity - self.filled if self._process is _process else 0
 
     @property
     def on_disk(self) -> bool:
@@ -73,8 +83,7 @@ class Buffer:
     def view(self, start: int, length: int) -> Entries:
         return {name: x.narrow(2, start, length) for name, x in self.tensors.items()}
 
-    def write(self, entries: Entries) -> None:
-        count = count_of(entries)
+    def write(self, entries: Entries, count: int) -> None:
         for name, source in entries.items():
             target = self._writable[name].narrow(2, self.filled, count)
             if source.requires_grad:

@@ -99,7 +99,7 @@ class Chain:
 
     def join(self, count: int = 0) -> None:
         """Become one piece that no fork shares, with room for `count` entries, for readers that need one tensor."""
-        if not self.length or (self.in_graph and torch.is_grad_enabled()):
+        if not self.length or (torch.is_grad_enabled() and self.in_graph):
             self.reserve(count)
             return
         first = self.pieces[0]
@@ -120,15 +120,11 @@ class Chain:
 
     def append(self, entries: Entries) -> None:
         count = count_of(entries)
-        if tracks_gradients(entries) or (self.in_graph and torch.is_grad_enabled()):
+        if torch.is_grad_enabled() and (self.in_graph or tracks_gradients(entries)):
             self._hold(Piece.around(concatenated([self.read(), entries])))
         elif count:
             self.reserve(count)
-            last = self.pieces[-1]
-            last.buffer.write(entries)
-            self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
-            self.length += count
-            self._promised, self._fetched = 0, None
+            self._write(entries, count)
 
     def extend(self, entries: Entries) -> list[Piece]:
         """Append, and return all pieces on the layer's device. The new entries do not travel away and back."""
@@ -138,6 +134,23 @@ class Chain:
         earlier = self.on_device()
         self.append(entries)
         return [*earlier, Piece.around(entries)]
+
+    def extend_in_place(self, entries: Entries, count: int) -> list[Piece] | None:
+        """`extend` in the common case: one private piece with room, in ordinary memory. None in any other."""
+        buffer = self._open
+        if buffer is None or len(self.pieces) > 1 or buffer.is_shared or buffer.placement or count > buffer.room:
+            return None
+        if torch.is_grad_enabled() and tracks_gradients(entries):
+            return None
+        return [self._write(entries, count)]
+
+    def _write(self, entries: Entries, count: int) -> Piece:
+        last = self.pieces[-1]
+        last.buffer.write(entries, count)
+        last = self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
+        self.length += count
+        self._promised, self._fetched = 0, None
+        return last
 
     # Shrinking and rearranging
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .._architecture import Layer
-from .._attention.reader import Reader
+from .._attention.reader import MIN_FUSED_EXACT_TOKENS, Reader
 from .._errors import KVPluginsError
 from .._format import layer as layer_format
 from .._parts import KVPart, storage_bytes
 from .._policy import Codec, Placement, Retention, Window
 from .coding import sealable_blocks, sealing
-from .entries import KEYS, VALUES, count_of
+from .entries import KEYS, VALUES, Entries, count_of
 from .first import FirstTokens, first_count
 from .keepers import keeper_for
 from .padding import Padding
@@ -67,7 +67,7 @@ class Engine(KVPart):
 
     @property
     def held(self) -> int:
-        return self._keeper.held(self._seen, self._store.length) if self._store else 0
+        return self._keeper.held(self._seen, self._store.length) if self._store and self._keeper.evicts else self._seen
 
     # A step: append, hand over for attention, settle
 
@@ -77,7 +77,8 @@ class Engine(KVPart):
     def reserve(self, tokens: int) -> None:
         if (store := self._store) is None:
             return
-        self._take_back_loan()
+        if self._is_lent:
+            self._take_back_loan()
         if store.codec and self._placement:
             exact = self._keeper.left_to_seal(store, store.exact.length + tokens)
             store.sealed.reserve(sealable_blocks(store.codec, exact))
@@ -97,18 +98,29 @@ class Engine(KVPart):
         marks, self._marks = self._marks, None
         store, count = self._store_for(keys, values), keys.shape[2]
         length = self.held + count
-        self.reserve(count)
-        exact = store.exact.extend({KEYS: keys, VALUES: values})
-        self._note_new_tokens(keys, values, marks)
-        snapshot = self._snapshot(length, exact)
+        exact = self._append(store, {KEYS: keys, VALUES: values}, count)
+        self._note_new_tokens(keys, values, count, marks)
+        if len(exact) == 1 and exact[0].length == length == self._seen < MIN_FUSED_EXACT_TOKENS:
+            tokens = exact[0].stored  # a short and whole history needs no snapshot, whose cost would show
+            result = tokens[KEYS], tokens[VALUES]
+        else:
+            result = self._reader.handles(self._snapshot(length, exact), count)
         if not self._recording:
             self._settle()
-        return self._reader.handles(snapshot, count)
+        return result
+
+    def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
+        """Store new tokens, and return all exact pieces."""
+        needs_preparing = self._is_lent or self._placement or self._reader.wants_joined_blocks or not count
+        if not needs_preparing and (exact := store.exact.extend_in_place(tokens, count)):
+            return exact
+        self.reserve(count)
+        return store.exact.extend(tokens)
 
     def _store_for(self, keys: Tensor, values: Tensor) -> Store:
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
         shape, other = keys.shape, values.shape
-        if len(shape) != 4 or len(other) != 4 or shape[:3] != other[:3]:
+        if len(shape) != 4 or len(other) != 4 or (shape[0], shape[1], shape[2]) != (other[0], other[1], other[2]):
             raise KVPluginsError(
                 f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
                 f"dim. It got {tuple(shape)} and {tuple(other)}."
@@ -133,13 +145,13 @@ class Engine(KVPart):
             tokens = self._first.tokens if self._first else None
             self._first = FirstTokens.under(padding, count, self._traits.device, tokens)
 
-    def _note_new_tokens(self, keys: Tensor, values: Tensor, marks: Tensor | None) -> None:
+    def _note_new_tokens(self, keys: Tensor, values: Tensor, count: int, marks: Tensor | None) -> None:
         if marks is not None:
             self._set_padding(self._padding.extended(self._seen, marks.to(keys.device)))
-        if self._first and self._seen < self._first.end and keys.shape[2]:
+        if self._first and self._seen < self._first.end and count:
             self._first = self._first.with_tokens({KEYS: keys, VALUES: values}, self._first.positions - self._seen)
         self._keeper.appended(self._seen, keys)
-        self._seen += keys.shape[2]
+        self._seen += count
 
     def _snapshot(self, length: int, exact: list[Piece] | None = None, with_sinks: bool = True) -> Snapshot:
         """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already."""
@@ -174,10 +186,12 @@ class Engine(KVPart):
         """Evict and seal. An update leaves that until it has its snapshot, and recording until the next crop."""
         if (store := self._store) is None:
             return
-        self._keeper.evict_before_sealing(store, self._seen, self._score)
-        if blocks := sealable_blocks(store.codec, store.exact.length):
+        if self._keeper.evicts:
+            self._keeper.evict_before_sealing(store, self._seen, self._score)
+        if store.codec and (blocks := sealable_blocks(store.codec, store.exact.length)):
             store.seal(blocks, self._usable(store, blocks * store.block_tokens))
-        self._keeper.evict_after_sealing(store, self._seen, self._score)
+        if self._keeper.evicts:
+            self._keeper.evict_after_sealing(store, self._seen, self._score)
 
     def _score(self, rule: Retention, positions: Tensor) -> Tensor:
         stored = self._snapshot(positions.shape[2])

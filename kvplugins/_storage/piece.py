@@ -106,7 +106,8 @@ def merged(pieces: Sequence[Piece], home: Home, room: int | None) -> Piece:
         if piece.buffer.link:
             piece.buffer.link.drain()
         is_identity = sources == tuple(range(piece.buffer.rows))
-        buffer.write({name: with_rows(x, None if is_identity else sources) for name, x in piece.stored.items()})
+        rows = None if is_identity else sources
+        buffer.write({name: with_rows(x, rows) for name, x in piece.stored.items()}, piece.length)
     if len(kept) == len(ancestries):
         return Piece(buffer, 0, length)
     places = {ancestry: place for place, ancestry in enumerate(kept)}

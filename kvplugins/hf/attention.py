@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._attention import masks
-from .._attention.lazy import Lazy, step_behind
+from .._attention.handles import Handle, step_behind
 from .dialects import SDPA, UNKNOWN, Call, dialect_of
 
 Function = Callable[..., Any]
@@ -29,7 +29,9 @@ def serve_attention(get_interface: Function) -> Function:
 
 def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
     """Takes and returns what `function` does: (module, query, key, value, mask) to (output, weights)."""
-    if len(args) not in (4, 5) or type(args[2]) is not Lazy or (step := step_behind(*args[1:4])) is None:
+    if len(args) not in (4, 5) or not isinstance(args[2], Handle):
+        return function(*args, **options)
+    if (step := step_behind(*args[1:4])) is None:
         return function(*args, **options)
     module, query, key, value, *rest = args
     mask = rest[0] if rest else options.pop("attention_mask", None)

@@ -14,7 +14,7 @@ from . import compat, eager
 
 # Arguments that models pass on to attention, and that no attention function reads on a warm cache.
 _IDLE = frozenset({"position_ids", "use_cache", "logits_to_keep", "output_hidden_states", "output_router_logits"})
-# These name a window or a choice of tokens that a whole mask has too. Only flash attention, which gets none, reads them.
+# A window or a choice of tokens that a whole mask has too. Only flash attention, which gets none, reads them.
 _IN_THE_MASK = frozenset({"sliding_window", "indices"})
 
 
@@ -107,14 +107,14 @@ class _Flash(Dialect):
             return None
 
         mask = None if real is None else real.bool()[:, None, None]
-        has_window = window is not None and length > window
-        if queries > 1 or has_window:
+        reach = min(window or length, length)
+        if queries > 1 or reach < length:
             if real is None:
                 ranks = torch.arange(length, device=call.query.device).unsqueeze(0)
             else:
                 ranks = real.cumsum(1)
             distances = (ranks[:, -queries:, None] - ranks[:, None, :]).unsqueeze(1)
-            visible = (distances >= 0) & (distances < window) if has_window else distances >= 0
+            visible = (distances >= 0) & (distances < reach)
             mask = visible if mask is None else mask & visible
         return Request(mask, options.get("scaling"), options.get("softcap") or None, eager.sink_logits(options))
 

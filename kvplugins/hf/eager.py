@@ -24,9 +24,9 @@ def is_stock(function: Any) -> bool:
 
 
 @cache
-def keeps_requests_to_itself(attention: type) -> bool:
-    """Whether an attention module takes `output_attentions` and does not pass it on, as Falcon's does."""
-    code = getattr(inspect.unwrap(getattr(attention, "forward", len)), "__code__", None)
+def keeps_requests_to_itself(forward: Callable[..., Any]) -> bool:
+    """Whether an attention module's forward takes `output_attentions` and does not pass it on, as Falcon's does."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None or "output_attentions" not in code.co_varnames:
         return False
     keywords = [name for value in code.co_consts for name in (value if isinstance(value, tuple) else [value])]
@@ -35,7 +35,7 @@ def keeps_requests_to_itself(attention: type) -> bool:
 
 def weights_are_wanted(module: torch.nn.Module) -> bool:
     """Whether anyone will look at the attention weights, which eager attention always returns and a kernel never."""
-    if any("attentions" in name for name in _collector.get() or ()) or keeps_requests_to_itself(type(module)):
+    if any("attentions" in name for name in _collector.get() or ()) or keeps_requests_to_itself(type(module).forward):
         return True
     hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
     return not all(map(compat.is_collecting_hook, hooks))

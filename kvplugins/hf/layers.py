@@ -58,7 +58,9 @@ def _attention(config: Any, decoder: Any, model_class: type | None) -> dict[str,
 
     eager = getattr(sys.modules[attention.__module__], "eager_attention_forward", None)
     function = ALL_ATTENTION_FUNCTIONS.get(implementation, eager)
-    wants_weights = implementation == "eager" and (decoder.output_attentions or keeps_requests_to_itself(attention))
+    wants_weights = implementation == "eager" and (
+        decoder.output_attentions or keeps_requests_to_itself(attention.forward)
+    )
     # SDPA under any wrapper is still caught by the handles.
     is_served = implementation == "sdpa" or (dialect_of(function) is not None and not wants_weights)
     names = _names_in(eager) if implementation != "sdpa" else set()
@@ -72,7 +74,7 @@ def _attention(config: Any, decoder: Any, model_class: type | None) -> dict[str,
 
 
 @cache
-def _attention_class(model_class: type | None) -> type | None:
+def _attention_class(model_class: type | None) -> type[torch.nn.Module] | None:
     """A class in the model's own file that both updates a cache and calls the attention interface."""
     for base in model_class.__mro__ if model_class else ():
         source = sys.modules.get(base.__module__)

@@ -1,7 +1,7 @@
 """Tensors that stand for a step's keys and values, so that attention can read them where they lie.
 
-They are the handles by which the host's attention finds the step. In a model that goes round transformers' attention
-interface, they catch `scaled_dot_product_attention` themselves, and stay lazy through the steps that repeat heads for
+They are how the host's attention finds the step. In a model that goes round transformers' attention interface, the
+lazy ones catch `scaled_dot_product_attention` themselves, and stay lazy through the steps that repeat heads for
 grouped-query attention. Anything else decodes them first, so every model stays right.
 """
 
@@ -19,11 +19,31 @@ _SDPA = torch.nn.functional.scaled_dot_product_attention
 _ALL = slice(None)
 
 
-class Lazy(Tensor):
-    """Keys or values: `[batch, heads * repeats, tokens, dim]`, or `[batch, heads, repeats, tokens, dim]`."""
+class Handle(Tensor):
+    """The keys or the values of a step."""
 
     _step: Step
     _role: Role
+
+    def plain(self) -> Tensor:
+        return self._step.decoded(self._role)
+
+
+class Decoded(Handle):
+    """A handle that has its numbers, for autograd, which cannot see through a lazy one. What it gives is plain."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, step: Step, role: Role) -> "Decoded":
+        self = step.decoded(role).as_subclass(cls)
+        self._step, self._role = step, role
+        return self
+
+
+class Lazy(Handle):
+    """A handle with no data: `[batch, heads * repeats, tokens, dim]`, or `[batch, heads, repeats, tokens, dim]`."""
+
     _size: torch.Size
     _like: Tensor
     """Stored tokens of the same role, which have the heads, the dtype and the device."""
@@ -44,12 +64,8 @@ class Lazy(Tensor):
     def shape(self) -> torch.Size:  # type: ignore[override]
         return self._size
 
-    @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
-        return self._like.requires_grad
-
     def plain(self) -> Tensor:
-        plain = self._step.decoded(self._role)
+        plain = super().plain()
         if plain.shape == self._size:
             return plain
         if len(self._size) == 5:
@@ -100,18 +116,18 @@ _METADATA = {
     Tensor.size,
     Tensor.dim,
     Tensor.numel,
-    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim", "is_cuda")),
+    *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim", "requires_grad", "is_cuda")),
 }
 
 
 def step_behind(query: Any, key: Any, value: Any) -> Step | None:
     """The step whose keys and values these are, if they are handles and the query fits them."""
-    if type(key) is not Lazy or type(value) is not Lazy:
+    if not (isinstance(key, Handle) and isinstance(value, Handle)):
         return None
     if key._step is not value._step or (key._role, value._role) != ("keys", "values"):
         return None
-    size, shape = key._size, query.shape
-    if len(size) != 4 or len(shape) != 4 or size[:-1] != value._size[:-1]:
+    size, shape = key.shape, query.shape
+    if len(size) != 4 or len(shape) != 4 or size[:-1] != value.shape[:-1]:
         return None
     return key._step if shape[0] == size[0] and shape[3] == size[3] and not shape[1] % size[1] else None
 
