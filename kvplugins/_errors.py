@@ -8,6 +8,10 @@ class KVPluginsError(Exception):
     """Base of every error that kvplugins raises on purpose. The message names the cause and the fix."""
 
 
+class UnfinishedError(KVPluginsError):
+    """One that came after a part had begun to change."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str], listed_as: str) -> str:
     """Say that `name` is not among `choices`, suggest the nearest, and list them."""
     names = sorted(choices)

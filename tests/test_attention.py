@@ -63,6 +63,7 @@ IMPLEMENTATIONS = ["eager", "sdpa", "flash_attention_2", "flex_attention"]
 CASES = [("llama", attention) for attention in IMPLEMENTATIONS]
 CASES += [("gemma2", attention) for attention in IMPLEMENTATIONS if attention != "sdpa"]
 CASES += [("gpt_oss", "eager"), ("gpt_oss", "flash_attention_2"), ("inkling2_text", "eager"), ("granite_swa", "eager")]
+CASES += [("gpt2", "eager")]
 CHANGES = {"gemma2": {"attn_logit_softcapping": 0.5, "sliding_window": 135}, "gpt_oss": {"sliding_window": 135}}
 
 
@@ -246,6 +247,8 @@ def test_a_callers_mask_over_the_whole_sequence_is_read_at_the_true_positions():
     ).triu(1)
     cache = kvplugins.make_cache(model, "sliding(window=4, sinks=2)")
     model(ids[:, :12], attention_mask=bias[..., :12, :12], cache=cache)
+    with pytest.raises(kvplugins.KVPluginsError, match="a column for every token"):
+        model(ids[:, 12:], attention_mask=bias[..., 12:, 3:], cache=copy.deepcopy(cache))
     found = model(ids[:, 12:], attention_mask=bias[..., 12:, :], cache=cache).logits
     bias[..., 12, 2:9] = -torch.inf
     close(found, model(ids, attention_mask=bias, use_cache=False).logits[:, 12:])

@@ -303,18 +303,6 @@ def test_appending_copies_a_constant_amount_per_token(spec, monkeypatch):
     assert 4000 < sum(copied) / (2 * x.numel()) < 40 * 4000
 
 
-def test_a_cache_that_generate_left_in_mid_step_is_refused_until_reset():
-    model, ids = build("llama"), tokens(9)
-    cache = kvplugins.make_cache(model)
-    with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        generate(model, ids, cache=cache)
-    for call in (lambda: generate(model, tokens(12), cache=cache), lambda: model(tokens(1), cache=cache)):
-        with pytest.raises(kvplugins.KVPluginsError, match="middle of a step"):
-            call()
-    cache.reset()
-    close(generate(model, ids, cache=cache).logits, generate(model, ids).logits)
-
-
 @pytest.mark.parametrize(
     "misuse",
     [

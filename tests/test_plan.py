@@ -52,7 +52,7 @@ def test_plans_that_cannot_work_are_refused(spec, options, message):
         kvplugins.plan(layers_config("full", "full", "full"), spec, **options)
 
 
-@pytest.mark.parametrize("name", ["bloom", "mpt", "t5", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["bloom", "blt", "mpt", "t5", "deepseek_v32"])
 def test_layers_that_address_tokens_by_place_cannot_evict(name):
     with pytest.raises(kvplugins.KVPluginsError, match="none can be evicted"):
         kvplugins.plan(config(name), "sliding(window=4)")

@@ -62,7 +62,7 @@ def test_addresses_survive_steps_beams_and_a_reset(name):
         for length in (5, 1, 9, 1):
             model(tokens(length, rows=2), cache=cache)
             cache.reorder_cache(torch.tensor([1, 0]))
-            addresses.append([x.data_ptr() for x in cache.state().values() if x.ndim])
+            addresses.append([x.data_ptr() for _, part in cache.named_parts() for x in part.state().values() if x.ndim])
     assert all(found == addresses[0] for found in addresses)
 
 

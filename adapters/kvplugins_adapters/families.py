@@ -100,7 +100,8 @@ class CrossAttention(_Family):
 
 
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
-_CANNOT_EVICT = {"bloom", "mpt"}
+# BLT also gives the mask of the cached layers to others, which keep everything.
+_CANNOT_EVICT = {"bloom", "blt", "mpt"}
 _CANNOT_CONTINUE = {"blt", "cpmant", "git", "moshi", "prophetnet"}
 _CANNOT_PREALLOCATE = {"blt", "cpmant", "fsmt", "gpt_neo", "led", "moshi", "paligemma", "prophetnet", "t5gemma2"}
 

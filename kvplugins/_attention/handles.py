@@ -28,6 +28,9 @@ class Handle(Tensor):
     def plain(self) -> Tensor:
         return self._step.decoded(self._role)
 
+    def holds_padding(self) -> bool:
+        return self._step.snapshot.may_hold_hidden_padding
+
 
 class Decoded(Handle):
     """A handle that has its numbers, for autograd, which cannot see through a lazy one. What it gives is plain."""

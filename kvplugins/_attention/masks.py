@@ -1,7 +1,9 @@
 """Makes a layer's own mask from the model's, where the layer does not hold all the tokens that it covers."""
 
+import torch
 from torch import Tensor
 
+from .._errors import KVPluginsError
 from .._storage.snapshot import Snapshot
 
 
@@ -12,15 +14,29 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
     latest token's. One that already has a column for each held token is taken as it is.
     """
     width = mask.shape[-1]
-    if not snapshot.length < width <= snapshot.seen:
+    if width in (1, snapshot.length):
         return mask
     positions = snapshot.positions()
-    if positions is None:
+    if positions is None and snapshot.length < width <= snapshot.seen:
         return mask[..., -snapshot.length :]
-    if width < snapshot.seen or mask.ndim != 4:  # it lacks the oldest positions; attention will refuse its shape
-        return mask
+    if positions is None or width != snapshot.seen or mask.ndim != 4:
+        raise KVPluginsError(
+            f"A mask of {tuple(mask.shape)} does not fit a layer that attends to {snapshot.length} of {snapshot.seen} "
+            "tokens. Give it a column for every token of the sequence, or size it with cache.get_mask_sizes."
+        )
     if (heads := positions.shape[1]) > 1:
         positions = positions.repeat_interleave(query_heads // heads, 1)
     rows, heads = max(len(mask), len(positions)), max(mask.shape[1], positions.shape[1])
     index = positions.to(mask.device).unsqueeze(2).expand(rows, heads, mask.shape[2], -1)
     return mask.expand(rows, heads, -1, -1).gather(3, index)
+
+
+def without_padding(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Tensor:
+    """A layer's `mask`, which also hides the padding in the blocks that a score has kept. Each head has its own."""
+    positions = snapshot.positions()
+    assert positions is not None
+    is_real = snapshot.padding.ranks(positions) >= 0
+    is_real = is_real.repeat_interleave(query.shape[1] // is_real.shape[1], 1).unsqueeze(2).to(query.device)
+    if mask is None:
+        return is_real
+    return mask & is_real if mask.dtype == torch.bool else mask.where(is_real, torch.finfo(mask.dtype).min)

@@ -76,6 +76,8 @@ class Step:
         )
         if output is None:
             self.offered = False
+        elif torch.is_autocast_enabled(device := query.device.type) and output.dtype != torch.float64:
+            return output.to(torch.get_autocast_dtype(device))  # as torch's own attention and products give it
         return output
 
     def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:

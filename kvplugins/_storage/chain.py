@@ -106,13 +106,6 @@ class Chain:
         if len(self.pieces) > 1 or first.rows is not None or first.buffer.is_shared or count > self._room():
             self._reopen(0, count)
 
-    def unshare(self) -> None:
-        """Become one piece that may be written to. A placed one may be mapped by a forked process too."""
-        if self._home.placement:
-            self.move()
-        else:
-            self.join()
-
     def move(self) -> None:
         """Go on in a new buffer, so that writes through views of the old ones no longer reach this chain."""
         if self.length:
@@ -160,6 +153,7 @@ class Chain:
         self._fetched = None
         if back:
             self._open = None
+            self._leave_graph_without_grad()
             self._tidy(len(self.pieces) - 1)
         if front:
             self._tidy(0)
@@ -179,6 +173,7 @@ class Chain:
         self._fetched = None
         if self.pieces and self.pieces[-1].rows is not None:
             self._open = None
+        self._leave_graph_without_grad()
         for index in range(self._short_end()):  # the next append copies the short end anyway
             self._tidy(index)
 
@@ -186,6 +181,14 @@ class Chain:
 
     def _room(self) -> int:
         return self._open.room if self._open else 0
+
+    def _leave_graph_without_grad(self) -> None:
+        """A change under `no_grad` cuts the entries off from their gradients, as it does in a stock cache."""
+        if self.in_graph and not torch.is_grad_enabled():
+            (piece,) = self.pieces
+            detached = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
+            detached.buffer.is_shared = True  # with the graph, which may have saved it
+            self.pieces, self._open = [detached], None
 
     def _hold(self, piece: Piece) -> None:
         self.pieces, self.length, self._open, self._fetched = [piece], piece.length, piece.buffer, None

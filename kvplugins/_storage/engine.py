@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._architecture import Layer
 from .._attention.reader import MIN_FUSED_EXACT_TOKENS, Reader
-from .._errors import KVPluginsError
+from .._errors import KVPluginsError, UnfinishedError
 from .._format import layer as layer_format
 from .._parts import KVPart, storage_bytes
 from .._policy import Codec, Placement, Retention, Window
@@ -135,6 +135,7 @@ class Engine(KVPart):
             )
         self._store = Store(keys, values, self._layer, sealing(self._codec), self._placement)
         self._traits, self._keeper = _Traits(*traits), keeper_for(self._retention)
+        self._reader = Reader(replace(self._layer, device=keys.device.type), self._codec)
         self._set_padding(Padding())
         return self._store
 
@@ -180,48 +181,94 @@ class Engine(KVPart):
             first_columns=first_columns,
             has_sinks=has_sinks,
             chosen_positions=keeper.positions,
+            padding=self._padding,
         )
 
     def _settle(self) -> None:
         """Evict and seal. An update leaves that until it has its snapshot, and recording until the next crop."""
         if (store := self._store) is None:
             return
-        if self._keeper.evicts:
-            self._keeper.evict_before_sealing(store, self._seen, self._score)
-        if store.codec and (blocks := sealable_blocks(store.codec, store.exact.length)):
-            store.seal(blocks, self._usable(store, blocks * store.block_tokens))
-        if self._keeper.evicts:
-            self._keeper.evict_after_sealing(store, self._seen, self._score)
+        try:
+            if self._keeper.evicts:
+                self._keeper.evict_before_sealing(store, self._seen, self._score)
+            if store.codec and (blocks := sealable_blocks(store.codec, store.exact.length)):
+                self._seal(store, blocks)
+            if self._keeper.evicts:
+                self._keeper.evict_after_sealing(store, self._seen, self._score)
+        except KVPluginsError as error:
+            raise UnfinishedError(*error.args) from error
 
     def _score(self, rule: Retention, positions: Tensor) -> Tensor:
         stored = self._snapshot(positions.shape[2])
         ranks = self._padding.ranks(positions.long())
         return score_tokens(rule, self._layer, stored.decoded("keys"), stored.decoded("values"), ranks)
 
-    def _usable(self, store: Store, tokens: int) -> Tensor | None:
-        """Which of the oldest exact `tokens` are neither padding nor first tokens. None if all are."""
+    def _positions(self, count: int) -> Tensor:
+        """`[batch or 1, heads or 1, count]`: those of the latest stored tokens."""
         assert self._traits is not None
-        set_aside = self._first.count if self._first else 0
-        start = self._seen - store.exact.length
-        if self._keeper.positions is not None:
-            positions = self._keeper.positions.narrow(2, store.length - store.exact.length, tokens).long()
-        elif start < self._padding.end + set_aside:
-            positions = torch.arange(start, start + tokens, device=self._traits.device).view(1, 1, -1)
-        else:
-            return None
-        return self._padding.ranks(positions) >= set_aside
+        if (chosen := self._keeper.positions) is not None:
+            return chosen.narrow(2, chosen.shape[2] - count, count).long()
+        return torch.arange(self._seen - count, self._seen, device=self._traits.device).view(1, 1, -1)
+
+    def _usable(self, positions: Tensor) -> Tensor:
+        """Which of these tokens may shape an encoding: those that are neither padding nor first tokens."""
+        return self._padding.ranks(positions) >= (self._first.count if self._first else 0)
+
+    def _seal(self, store: Store, blocks: int) -> None:
+        beginnings_end = self._first.end if self._first else self._padding.end
+        usable = None
+        if self._keeper.positions is not None or self._seen - store.exact.length < beginnings_end:
+            usable = self._usable(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
+        store.seal(blocks, usable)
 
     # Reading, and going back
 
+    @property
+    def lends_its_storage(self) -> bool:
+        """Whether `read` gives the storage itself, so that a write takes effect until the next step or copy."""
+        return not (sealing(self._codec) or self._keeper.sinks or self._placement)
+
     def read(self) -> tuple[Tensor, Tensor] | None:
-        """While all is exact, these are the storage itself: a write takes effect, until the next step or copy."""
         if (store := self._store) is None:
             return None
-        if not (store.blocks or self._is_lent):
-            store.exact.unshare()
+        if self.lends_its_storage and not self._is_lent:
+            with torch.set_grad_enabled(store.exact.in_graph):  # looking must not cut the graph
+                store.exact.join()
             self._is_lent = True
         held = self._snapshot(self.held)
-        return held.decoded("keys"), held.decoded("values")
+        keys, values = held.decoded("keys"), held.decoded("values")
+        if self._is_lent or held.sealed:
+            return keys, values
+        return keys.clone(), values.clone()
+
+    @property
+    def depends_on_padding(self) -> bool:
+        """Whether what the layer keeps, and not only how well it encodes that, depends on where its rows begin."""
+        has_evicted = self.held < self._seen
+        return bool(self._keeper.sinks or self._keeper.positions is not None or (has_evicted and sealing(self._codec)))
+
+    def real_tokens(self) -> Tensor | None:
+        """Boolean `[batch, held tokens]`: False for padding, in any head. None if there never was any."""
+        if self._padding.real is None:
+            return None
+        positions = self._snapshot(self.held).positions()
+        if positions is None:
+            positions = self._positions(self.held)
+        return (self._padding.ranks(positions) >= 0).all(1)
+
+    def overwrite(self, keys: Tensor, values: Tensor) -> None:
+        """Give the held tokens other numbers of the same dtypes. Only the blocks that change are encoded again."""
+        store = self._store
+        assert store is not None
+        held, stored = self._snapshot(self.held), self._snapshot(store.length, with_sinks=False)
+        passed, new = store.length - self.held, {KEYS: keys, VALUES: values}
+        before = {KEYS: stored.decoded("keys"), VALUES: stored.decoded("values")}
+        after = {name: torch.cat([before[name][:, :, :passed], x], 2) for name, x in new.items()}
+        store.overwrite(before, after, self._usable(self._positions(store.length)))
+        if self._first:
+            columns = self._keeper.first_columns(self._first, self._seen, self.held, held.has_sinks)
+            self._first = self._first if columns is None else self._first.with_tokens(new, columns)
+        self._is_lent = False
 
     def _take_back_loan(self) -> None:
         """Leave the storage that `read` handed out to its caller, with what was written to it so far."""
@@ -285,7 +332,8 @@ class Engine(KVPart):
 
     def fork(self) -> "Engine":
         """An independent engine at the same point, which shares the stored tokens."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._keeper, twin._reader = copy.copy(self._keeper), copy.copy(self._reader)
         if self._store:
             twin._store = self._store.fork()
@@ -296,6 +344,19 @@ class Engine(KVPart):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         return self.fork()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "choices": (self._layer, self._codec, self._retention, self._placement),
+            "state": {name: x.detach() for name, x in self.state().items()},
+            "device": self._traits and self._traits.device,
+            "recording": self._recording,
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._layer, self._codec, self._retention, self._placement = pickled["choices"]
+        self.load_state({name: x.to(pickled["device"]) if x.ndim else x for name, x in pickled["state"].items()})
+        self._recording = pickled["recording"]
 
     @property
     def needs_checkpoints(self) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._policy import Retention, Window
 from .entries import take
 from .first import FirstTokens
-from .scores import best
+from .scores import best, block_means
 from .store import Store
 
 Scorer = Callable[[Retention, Tensor], Tensor]
@@ -154,7 +154,7 @@ class KeepBest(KeepAll):
         size = store.block_tokens
         sealed = store.blocks * size
         count = max(store.blocks + (self._rule.budget - store.length) // size, 0)
-        kept = best(scores[..., :sealed].unflatten(2, (-1, size)).mean(3), count)
+        kept = best(block_means(scores[..., :sealed].unflatten(2, (-1, size))), count)
         store.keep_blocks(kept)
         in_blocks = take(positions[..., :sealed].unflatten(2, (-1, size)), kept).flatten(2)
         return torch.cat([in_blocks, positions[..., sealed:]], 2)

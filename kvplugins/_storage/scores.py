@@ -24,6 +24,12 @@ def score_tokens(retention: Retention, layer: Layer, keys: Tensor, values: Tenso
     return finite.expand(rows, heads, tokens).masked_fill(padding, -torch.inf)
 
 
+def block_means(scores: Tensor) -> Tensor:
+    """The mean score of the real tokens in each of `[batch, heads, blocks, tokens]`; minus infinity if it has none."""
+    is_real = scores > -torch.inf
+    return (scores.where(is_real, 0).sum(3) / is_real.sum(3)).where(is_real.any(3), -torch.inf)
+
+
 def best(scores: Tensor, count: int) -> Tensor:
     """The indices of the `count` highest scores along the last axis, in order. Among equals, the later stay."""
     ascending = scores.argsort(dim=-1, stable=True)

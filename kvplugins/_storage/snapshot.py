@@ -10,6 +10,7 @@ from .._policy import Codec
 from . import coding
 from .entries import of_role, with_rows
 from .first import FirstTokens, overlaid
+from .padding import Padding
 from .piece import Piece
 from .store import Sites
 
@@ -36,6 +37,7 @@ class Snapshot:
     """Whether first tokens stand in the columns of later ones that a window has passed."""
     chosen_positions: Tensor | None
     """Under a score, the position of each column."""
+    padding: Padding
     _decoded: dict[Role, Tensor] = field(default_factory=dict)
 
     def first_tokens(self, role: Role) -> Tensor | None:
@@ -58,6 +60,13 @@ class Snapshot:
         first = self.first.positions
         latest = torch.arange(self.seen - self.length, self.seen, device=first.device).expand(len(first), 1, -1)
         return overlaid([latest], first, self.first_columns)
+
+    @property
+    def may_hold_hidden_padding(self) -> bool:
+        """Whether padding may stay where the model's mask sees real tokens: in a block that a score has kept."""
+        if self.chosen_positions is None or self.padding.real is None:
+            return False
+        return self.length < self.seen and coding.sealing(self.codec) is not None
 
     def _decode(self, role: Role) -> Tensor:
         runs = []

@@ -1,9 +1,11 @@
 """The tokens of one layer: sealed blocks, then exact tokens. It knows nothing of their positions."""
 
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._architecture import Layer
@@ -11,7 +13,7 @@ from .._policy import Codec, Placement, Site
 from . import coding
 from .buffer import Buffer, Home
 from .chain import Chain
-from .entries import KEYS, VALUES, Entries, concatenated, named, take
+from .entries import KEYS, VALUES, Entries, concatenated, named, take, tracks_gradients
 from .piece import without
 
 _SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory after a long prefill
@@ -74,6 +76,8 @@ class Store:
 
     def seal(self, count: int, usable: Tensor | None) -> None:
         """Encode the oldest `count` blocks of exact tokens. Those that are not `usable` must not shape the encoding."""
+        if self.exact.in_graph:
+            self._warn_about_gradients()
         size = self.block_tokens
         oldest = without(self.exact.on_device(), back=self.exact.length - count * size)
         tokens = concatenated([piece.entries for piece in oldest])
@@ -108,6 +112,31 @@ class Store:
     def keep_tokens(self, index: Tensor) -> None:
         """Keep the exact tokens `[batch, heads, tokens]`."""
         self.exact.replace({name: take(x, index) for name, x in self.exact.read().items()})
+
+    def overwrite(self, before: Entries, after: Entries, usable: Tensor) -> None:
+        """Hold `after` in place of all the stored tokens, which decode to `before`. Equal blocks keep their codes."""
+        sealed, shape = self.blocks * self.block_tokens, (self.blocks, self.block_tokens)
+        if sealed:
+            if tracks_gradients(after):
+                self._warn_about_gradients()
+            blocks = {name: x.detach()[:, :, :sealed].unflatten(2, shape) for name, x in after.items()}
+            usable = usable[..., :sealed].unflatten(2, shape)
+            fresh = self._encode({name: coding.filled_in(x, usable) for name, x in blocks.items()})
+            kept = {}
+            for name, old in self.sealed.read().items():
+                tokens = KEYS if name.startswith("keys.") else VALUES
+                is_changed = (blocks[tokens] != before[tokens][:, :, :sealed].unflatten(2, shape)).any(4).any(3)
+                kept[name] = fresh[name].where(is_changed.view(*is_changed.shape, *[1] * (old.ndim - 3)), old)
+            self.sealed.replace(kept)
+        self.exact.replace({name: x[:, :, sealed:] for name, x in after.items()})
+
+    def _warn_about_gradients(self) -> None:
+        if torch.is_grad_enabled():
+            warnings.warn(
+                f"{type(self.codec).__name__} has sealed tokens that require gradients, and no gradient passes through "
+                "a sealed block. Use an exact policy such as 'auto' to train, or run under torch.no_grad().",
+                stacklevel=1,
+            )
 
     def _encode(self, blocks: Entries) -> Entries:
         assert self.codec is not None

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from .._attention import masks
 from .._attention.handles import Handle, step_behind
-from .dialects import SDPA, UNKNOWN, Call, dialect_of
+from .._attention.step import Step
+from .._errors import KVPluginsError
+from .dialects import SDPA, UNKNOWN, Call, Dialect, dialect_of
 
 Function = Callable[..., Any]
 
@@ -42,13 +45,39 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
         if isinstance(bias := options.get("position_bias"), Tensor):
             options["position_bias"] = masks.for_layer(bias, snapshot, query.shape[1])
 
-    if step.offered and (request := dialect.read(Call(function, module, query, key, value, mask, options))):
+    call = Call(function, module, query, key, value, mask, options)
+    if snapshot.may_hold_hidden_padding:
+        return _attend_without_padding(step, dialect, call)
+    if step.offered and (request := dialect.read(call)) and (output := step.attend(query, *request)) is not None:
+        return output.transpose(1, 2).contiguous(), None
+    return _run_own_function(dialect, call)
+
+
+def _attend_without_padding(step: Step, dialect: Dialect, call: Call) -> Any:
+    """Where each head hides padding of its own, which not every attention function can be told."""
+    query, request = call.query, dialect.read(call)
+    if request is not None:
+        request = request._replace(mask=masks.without_padding(request.mask, step.snapshot, query))
         output = step.attend(query, *request)
+        is_plain = request.softcap is None and request.sink_logits is None
+        if output is None and is_plain and not dialect.takes_masks_by_head:
+            keys, values = step.decoded("keys"), step.decoded("values")
+            output = scaled_dot_product_attention(
+                query, keys, values, request.mask, scale=request.scale, enable_gqa=True
+            )
         if output is not None:
             return output.transpose(1, 2).contiguous(), None
+    if not dialect.takes_masks_by_head:
+        raise KVPluginsError(
+            "Under a score and a codec, blocks keep some padding, which this call of the model's attention cannot be "
+            "told to hide. Load the model with 'sdpa' or 'eager' attention, or feed rows of equal length."
+        )
+    return _run_own_function(dialect, call._replace(mask=masks.without_padding(call.mask, step.snapshot, query)))
 
+
+def _run_own_function(dialect: Dialect, call: Call) -> Any:
+    key, value = call.key, call.value
+    assert isinstance(key, Handle) and isinstance(value, Handle)
     if dialect not in (SDPA, UNKNOWN):  # torch's SDPA, wherever it is called from, does better with the handles
-        key, value = key.plain(), value.plain()
-    if rest:
-        return function(module, query, key, value, mask, **options)
-    return function(module, query, key, value, attention_mask=mask, **options)
+        return call.function(call.module, call.query, key.plain(), value.plain(), call.mask, **call.options)
+    return call.function(call.module, call.query, key, value, call.mask, **call.options)

@@ -1,17 +1,19 @@
 """The `transformers.Cache` that models call. It translates their calls for the parts."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from .._architecture import PartName
+from .._attention.handles import Handle
 from .._errors import KVPluginsError
 from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
-from .stack import Changing, LayerStack
+from .stack import LayerStack
+from .status import Status
 
 _EVERY_TOKEN = 2**31 - 1
 
@@ -38,26 +40,22 @@ class PluginCache(LayerStack, DynamicCache):
         if key_states is None and value_states is None:  # how a layer that shares another's cache passes
             return key_states, value_states
         kv = self._part(layer_idx, "kv")
-        if torch.compiler.is_compiling():
-            if not self._compileable:
-                return self._update_outside_graph(key_states, value_states, layer_idx)
-            result = kv.update(key_states, value_states)
-        elif self._placed:
-            result = self._update_placed(kv, key_states, value_states, layer_idx)
-        else:
-            result = self._update(kv, key_states, value_states, layer_idx)
-        self._rows = key_states.shape[0]
-        return result
+        if not torch.compiler.is_compiling():
+            update = self._update_placed if self._placed else self._update
+            return update(kv, key_states, value_states, layer_idx)
+        if not self._compileable:
+            return self._update_outside_graph(key_states, value_states, layer_idx)
+        self.status.rows = key_states.shape[0]
+        return kv.update(key_states, value_states)
 
     def _update(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        real = self._real
-        if real is not None and kv.seen < real.shape[1] and not self.layers[index].plan.layer.cross_attention:
+        real, layer = self._real, self.layers[index]
+        if real is not None and kv.seen < real.shape[1] and not layer.plan.layer.cross_attention:
             if len(real) != len(keys):
                 raise KVPluginsError(f"The attention mask has {len(real)} rows, but the keys have {len(keys)}.")
             real = real[:, kv.seen : kv.seen + keys.shape[-2]]
             kv.mark_padding(torch.nn.functional.pad(real, (0, keys.shape[-2] - real.shape[1]), value=True))
-        with Changing(self):
-            return kv.update(keys, values)
+        return layer.update(keys, values)
 
     def _update_placed(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         if kv is self._next_kv(-1):
@@ -66,7 +64,7 @@ class PluginCache(LayerStack, DynamicCache):
         try:
             result = self._update(kv, keys, values, index)
         except KVPluginsError:
-            if was_empty:  # room for the first tokens cannot be reserved, since their shapes are not known
+            if was_empty and not self.status.is_stepping:  # room for first tokens of unknown shape cannot be reserved
                 self.reset()
             raise
         self._next_kv(index).prefetch()
@@ -74,12 +72,12 @@ class PluginCache(LayerStack, DynamicCache):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        if self._wider_masks:
+        keys, values = self.update(keys, values, index)
+        if self._wider_masks or (isinstance(keys, Handle) and keys.holds_padding()):
             raise KVPluginsError(
                 "Under torch.compile the host cannot make a mask for each layer, which this plan needs. Give all "
                 "layers the same plain window, or do not compile the model."
             )
-        keys, values = self.update(keys, values, index)
         return keys.contiguous(), values.contiguous()  # lazy tensors cannot enter a graph
 
     def _part(self, index: int, name: PartName) -> Any:
@@ -90,6 +88,11 @@ class PluginCache(LayerStack, DynamicCache):
                 f"The model uses the {name} part of layer {index}, which its plan does not have. Make the cache from "
                 "this model's own config; if it is, the model needs an adapter (docs/writing-a-policy.md)."
             ) from None
+
+    def _changing(self, index: int) -> Status:
+        """The context for a change of a layer's recurrent state or index streams."""
+        self.layers[index].forget_drafts()
+        return self.status
 
     def _next_kv(self, index: int) -> KVPart:
         count = len(self.layers)
@@ -145,16 +148,18 @@ class PluginCache(LayerStack, DynamicCache):
             tail=tail,
             groups=groups,
         )
-        with Changing(self):
+        with self._changing(layer_idx):
             stream = self._part(layer_idx, "index").update(update)
-        self._rows = states.shape[0]
+        self.status.rows = states.shape[0]
         return stream
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        self.status.is_touched = True  # the model may write to it
         return self._part(layer_idx, "state").conv(state_idx)
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
-        self._part(layer_idx, "state").advance(state_idx)
+        with self._changing(layer_idx):
+            self._part(layer_idx, "state").advance(state_idx)
 
     def update_conv_state(
         self,
@@ -168,25 +173,26 @@ class PluginCache(LayerStack, DynamicCache):
         if conv_kernel_size is None:
             held = part.conv(state_idx)
             conv_kernel_size = (conv_states if held is None else held).shape[-1]
-        with Changing(self):
+        with self._changing(layer_idx):
             inputs = part.update_conv(conv_states, state_idx, conv_kernel_size)
-        self._rows = conv_states.shape[0]
+        self.status.rows = conv_states.shape[0]
         return inputs
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        self.status.is_touched = True
         return self._part(layer_idx, "state").recurrent(state_idx)
 
     def update_recurrent_state(
         self, recurrent_states: Tensor | list[Tensor], layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> Tensor:
         states = [recurrent_states] if isinstance(recurrent_states, Tensor) else recurrent_states
-        with Changing(self):
+        with self._changing(layer_idx):
             return self._part(layer_idx, "state").update_recurrent(states, state_idx)
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
         if layer_idx is None:
             layer_idx = max((index for index, layer in enumerate(self.layers) if "state" in layer.parts), default=0)
-        return layer_idx < len(self.layers) and self.get_conv_state(layer_idx, state_idx or 0) is not None
+        return layer_idx < len(self.layers) and self._part(layer_idx, "state").conv(state_idx or 0) is not None
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         if layer_idx is not None and self.layers[layer_idx].plan.layer.scan == "stepwise":  # noqa: SIM102
@@ -195,12 +201,17 @@ class PluginCache(LayerStack, DynamicCache):
                 return _EVERY_TOKEN
         return super().get_recurrent_states_to_keep(layer_idx)
 
+    def offload(self, *args: Any, **kwargs: Any) -> None:
+        raise KVPluginsError("A kvplugins cache is offloaded by its spec. Add '+offloaded' to that.")
+
+    prefetch = offload
+
     def early_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Nothing to do: each layer learns its shapes from its first update."""
 
     @property
     def is_initialized(self) -> bool:
-        return self._rows >= 0
+        return self.status.rows >= 0
 
     @property
     def is_compileable(self) -> bool:
@@ -231,6 +242,15 @@ class PluginEncoderDecoderCache(EncoderDecoderCache):
     @property
     def disk_nbytes(self) -> int:
         return self.self_attention_cache.disk_nbytes
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """Move the cache to a device, in place."""
+        self.self_attention_cache.to(device)
+        for layer in self.cross_attention_cache.layers:
+            if layer.is_initialized:
+                layer.keys, layer.values = layer.keys.to(device), layer.values.to(device)
+                layer.device = layer.keys.device
+        return self
 
 
 def decoder_cache(cache: object) -> PluginCache | None:

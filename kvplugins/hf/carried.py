@@ -119,7 +119,7 @@ def on_our_cache(model: Any) -> Any:
         state = cache.layers[0].parts["state"]
         assert isinstance(state, CarriedState)
         logits = state.run(model, input_ids, attention_mask, kwargs | {"return_dict": True})
-        cache._rows = len(input_ids)
+        cache.status.rows = len(input_ids)
         return CausalLMOutputWithPast(logits=logits, cache=cache)
 
     proxy = copy.copy(model)

@@ -72,3 +72,8 @@ def output_collector() -> Any:
 def is_collecting_hook(hook: object) -> bool:
     """Whether this forward hook is one by which transformers fills `output_collector`."""
     return getattr(hook, "__module__", None) == f"transformers.{_COLLECTOR[0]}"
+
+
+def collects_outputs(function: Callable[..., Any]) -> bool:
+    """Whether the model file that defines this function gets its optional outputs through `output_collector`."""
+    return "capture_outputs" in function.__globals__

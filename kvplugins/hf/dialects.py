@@ -42,6 +42,7 @@ class Dialect:
 
     options: ClassVar[frozenset[str]] = frozenset()
     """The keyword arguments that `_request` accounts for."""
+    takes_masks_by_head: ClassVar[bool] = False
 
     def mask_for_layer(self, mask: Any, snapshot: Snapshot, query: Tensor) -> Any:
         """The model's mask, in the same form, for just the tokens that the layer holds."""
@@ -67,6 +68,7 @@ class Dialect:
 
 
 class _Sdpa(Dialect):
+    takes_masks_by_head = True
     options = _IN_THE_MASK | {"scaling", "is_causal", "position_bias"}
 
     def _request(self, call: Call) -> Request | None:
@@ -78,6 +80,7 @@ class _Sdpa(Dialect):
 
 
 class _Eager(Dialect):
+    takes_masks_by_head = True
     options = _IN_THE_MASK | {"scaling", "is_causal", "position_bias", "softcap", "s_aux", "sinks"}
 
     def _request(self, call: Call) -> Request | None:

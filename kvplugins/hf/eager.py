@@ -26,8 +26,9 @@ def is_stock(function: Any) -> bool:
 @cache
 def keeps_requests_to_itself(forward: Callable[..., Any]) -> bool:
     """Whether an attention module's forward takes `output_attentions` and does not pass it on, as Falcon's does."""
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    if code is None or "output_attentions" not in code.co_varnames:
+    forward = inspect.unwrap(forward)
+    code = getattr(forward, "__code__", None)
+    if code is None or "output_attentions" not in code.co_varnames or compat.collects_outputs(forward):
         return False
     keywords = [name for value in code.co_consts for name in (value if isinstance(value, tuple) else [value])]
     return "output_attentions" not in keywords

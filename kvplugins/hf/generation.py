@@ -49,10 +49,6 @@ def running(call: Call) -> Iterator[None]:
     token = _current.set(call)
     try:
         yield
-    except BaseException:
-        if call.cache is not None:
-            call.cache.note_exception()
-        raise
     finally:
         _current.reset(token)
         if call.cache is not None:

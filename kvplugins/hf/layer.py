@@ -9,20 +9,21 @@ from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from .._architecture import PartName
-from .._parts import KVPart
+from .._errors import KVPluginsError
 from .._plan import LayerPlan
 from .._policy import Window
+from .editable import EditableState, EditableTokens
+from .status import Status
 
 
-class PluginLayer:
+class PluginLayer(EditableTokens):
     """The parts of a layer. The cache operates on them, so that it can do so on all layers or on none."""
 
     supports_early_init = False
     is_croppable = True
 
-    def __init__(self, plan: LayerPlan, parts: dict[PartName, Any]) -> None:
-        self.plan = plan
-        self.parts = parts
+    def __init__(self, plan: LayerPlan, parts: dict[PartName, Any], status: Status) -> None:
+        super().__init__(plan, parts, status)
         # Which mask the model gives this layer; a forced window does not change that.
         self.is_sliding = plan.layer.window is not None
         compileable = {policy.part for policy in plan.parts if policy.compileable}
@@ -36,14 +37,15 @@ class PluginLayer:
     def __deepcopy__(self, memo: dict[int, Any]) -> "PluginLayer":
         for shared in (self.plan, self.plan.layer, self.plan.codec, self.plan.retention, self.plan.placement):
             memo[id(shared)] = shared
+        memo.setdefault(id(self.status), self.status)  # looping models add copies of layers to the same cache
         twin = object.__new__(type(self))
         with torch.inference_mode(False), torch.no_grad(), _CopyOutOfGraph():
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            vars(twin).update(copy.deepcopy(vars(self) | {"drafts": None}, memo))
         return twin
 
-    @property
-    def kv(self) -> KVPart | None:
-        return self.parts.get("kv")
+    def __getstate__(self) -> dict[str, Any]:
+        """Of a copy, since `multiprocessing` would share the tensors' memory with the receiver."""
+        return vars(copy.deepcopy(self))
 
     @property
     def record_past(self) -> bool:
@@ -53,17 +55,55 @@ class PluginLayer:
     def record_past(self, recording: bool) -> None:
         if recording != self._recording:
             self._recording = recording
+            self.forget_drafts()
             for part in self.parts.values():
                 part.start_recording() if recording else part.stop_recording()
 
+    def activate_past_recording(self, recurrent_states_to_keep: int | None = 0, **kwargs: Any) -> None:
+        self.record_past = True
+        self.recurrent_states_to_keep = int(recurrent_states_to_keep or 0)
+
     def reset(self) -> None:
         self._recording = False
+        self._set_assigned({})
+        self.forget_drafts()
         for part in self.parts.values():
             part.reset()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        assert self.kv is not None
-        return self.kv.update(key_states, value_states)
+        if self.drafts is not None:
+            self.forget_drafts()
+        self.status.check_whole()
+        with self.status:
+            result = self.parts["kv"].update(key_states, value_states)
+        self.status.rows = key_states.shape[0]
+        return result
+
+    def crop(self, tokens_to_remove: int) -> None:
+        tokens = -int(tokens_to_remove)
+        if tokens < 0 or not all(part.can_crop(tokens) for part in self.parts.values() if part.seen):
+            raise KVPluginsError(f"This layer cannot crop({tokens_to_remove}). cache.crop says why, and what would do.")
+        self.status.check_whole()
+        self.take_back(tokens)
+
+    def take_back(self, tokens: int) -> None:
+        """Crop, once that is known to work. Parts that the model never fed have nothing to take back."""
+        self.forget_drafts()
+        with self.status:
+            for part in self.parts.values():
+                part.crop(tokens if part.seen else 0)
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, which are known to exist."""
+        self.forget_drafts()
+        with self.status:
+            for part in self.parts.values():
+                part.select(rows)
+
+    def _refuse_rows(self, rows: object) -> None:
+        raise KVPluginsError("Rows move on all layers together, with their padding. Call this method on the cache.")
+
+    reorder_cache = batch_select_indices = batch_repeat_interleave = _refuse_rows
 
     def get_seq_length(self) -> int:
         part = self.kv or next(iter(self.parts.values()), None)
@@ -82,22 +122,34 @@ class PluginLayer:
     def is_initialized(self) -> bool:
         return bool(self.get_seq_length())
 
-    @property
-    def keys(self) -> Tensor | None:
-        held = self.kv.read() if self.kv else None
-        return held[0] if held else None
+    @is_initialized.setter
+    def is_initialized(self, value: bool) -> None:
+        """Code that fills a stock layer by hand sets this. Here it follows from the tokens."""
 
     @property
-    def values(self) -> Tensor | None:
-        held = self.kv.read() if self.kv else None
-        return held[1] if held else None
+    def cumulative_length(self) -> int:
+        return self.get_seq_length()
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int) -> None:
+        if length != self.get_seq_length():
+            raise KVPluginsError("A layer's length follows from its tokens. Use cache.crop, or pass position_ids.")
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.plan.layer.window
+
+    @property
+    def _sliding_window_tensor(self) -> Tensor | None:
+        """How a `DynamicCache` that is built from this one learns the window."""
+        return None if self.sliding_window is None else torch.tensor(self.sliding_window)
 
 
 class AttentionLayer(PluginLayer):
     """A layer with keys and values."""
 
 
-class RecurrentLayer(PluginLayer):
+class RecurrentLayer(PluginLayer, EditableState):
     """A layer with recurrent state."""
 
 
@@ -110,10 +162,10 @@ CacheLayerMixin.register(AttentionLayer)
 LinearAttentionCacheLayerMixin.register(RecurrentLayer)
 
 
-def make_layer(plan: LayerPlan, parts: dict[PartName, Any]) -> PluginLayer:
+def make_layer(plan: LayerPlan, parts: dict[PartName, Any], status: Status) -> PluginLayer:
     if "state" in parts:
-        return (HybridLayer if "kv" in parts else RecurrentLayer)(plan, parts)
-    return (AttentionLayer if "kv" in parts else PluginLayer)(plan, parts)
+        return (HybridLayer if "kv" in parts else RecurrentLayer)(plan, parts, status)
+    return (AttentionLayer if "kv" in parts else PluginLayer)(plan, parts, status)
 
 
 class _CopyOutOfGraph(TorchFunctionMode):

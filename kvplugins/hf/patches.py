@@ -23,6 +23,7 @@ PLACES = (
     Place("masking_utils", "_preprocess_mask_arguments", "generation.pass_padding"),
     Place("masking_utils", "create_compression_mask", "generation.pass_padding"),
     Place("modeling_utils", "AttentionInterface.get_interface", "attention.serve_attention"),
+    Place("modeling_utils", "PreTrainedModel.__call__", "steps.guard_steps"),
 )
 
 
@@ -30,6 +31,7 @@ def install() -> None:
     """Wrap all the places, or none if one is missing. Calling it again does nothing."""
     compat.check_version()
     found = [(*compat.locate(place.module, place.name), place.wrapper) for place in PLACES]
+    import_module(".pytree", __package__).register()
     for owner, attribute, wrapper in found:
         original = getattr(owner, attribute)
         if hasattr(original, "_kvplugins"):

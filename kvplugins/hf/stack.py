@@ -3,7 +3,8 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from .._errors import KVPluginsError
 from .._parts import Part
 from .._plan import Plan, build_parts
 from .._policy import Retention, Window
+from .._storage.coding import sealing
+from .._storage.engine import Engine
 from .layer import PluginLayer, make_layer
+from .status import Status
 
 
 class LayerStack:
@@ -25,29 +29,37 @@ class LayerStack:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.layers = [make_layer(layer, build_parts(layer)) for layer in plan.layers]
-        self.torn = False
-        """Whether an exception left a part half changed."""
-        self.interrupted = False
-        """Whether an exception left some layers a step ahead of the others."""
+        self.status = Status()
+        self.layers = [make_layer(layer, build_parts(layer), self.status) for layer in plan.layers]
         self.refills = 0
         """How often the model has made the cache start again."""
-        self._rows = -1
         self._real: Tensor | None = None
         self.length_limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
         self._placed = any(layer.placement for layer in plan.layers)
+        self._steps_can_be_undone = bool(plan.layers) and not any(
+            layer.parts or sealing(layer.codec) or layer.layer.cross_attention for layer in plan.layers
+        )
+        self._takes_no_padding = any(
+            isinstance(layer.retention, Retention)
+            and sealing(layer.codec)
+            and not (layer.layer.fusable and layer.layer.host_attends)
+            for layer in plan.layers
+        )
         self._needs_left_padding = any(
             isinstance(kept := layer.retention, Retention) or (isinstance(kept, Window) and kept.sinks > 0)
             for layer in plan.layers
         )
         self.needs_padding = self._needs_left_padding or any(
-            (layer.codec and layer.codec.residual is not None)
-            or any(policy.part == "kv" and not policy.compileable for policy in layer.parts)
+            sealing(layer.codec) or any(policy.part == "kv" and not policy.compileable for policy in layer.parts)
             for layer in plan.layers
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         memo[id(self.plan)] = self.plan
+        if self.status.is_stepping:  # a model or a hook takes a copy of what has been fed so far
+            memo[id(self.status)] = replace(self.status, is_stepping=False, interrupted=False)
+        else:
+            copy.deepcopy(self.status, memo)  # before the layers, which would share the original's
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -64,7 +76,7 @@ class LayerStack:
 
     @property
     def batch_size(self) -> int:
-        return self._rows
+        return self.status.rows
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Tokens seen, including any that were evicted."""
@@ -80,15 +92,26 @@ class LayerStack:
                 "Raise max_length, or shorten the input or max_new_tokens."
             )
 
-    def check_whole(self) -> None:
-        if self.torn or self.interrupted:
-            raise KVPluginsError(
-                "An exception or Ctrl-C left this cache in the middle of a step. Call cache.reset(), or use "
-                "kvplugins.Session, which recovers by itself."
-            )
+    @property
+    def torn(self) -> bool:
+        return self.status.torn
 
-    def note_exception(self) -> None:
-        self.interrupted |= len({part.seen for _, part in self.named_parts(cross=False)}) > 1
+    def check_whole(self) -> None:
+        self.status.check_whole()
+
+    def lengths_to_return_to(self) -> list[int] | None:
+        """Before a step: each layer's length, if a crop could undo the step without a trace."""
+        if not self._steps_can_be_undone or self.layers[0].record_past:
+            return None
+        return [layer.get_seq_length() for layer in self.layers]
+
+    def try_to_return_to(self, lengths: list[int]) -> None:
+        """After an exception in a step. If a window has moved on, the cache stays interrupted."""
+        fed = [(layer, layer.get_seq_length() - length) for layer, length in zip(self.layers, lengths)]
+        if not self.torn and all(layer.kv is None or layer.kv.can_crop(tokens) for layer, tokens in fed):
+            for layer, tokens in fed:
+                layer.take_back(tokens)
+            self.status.interrupted = False
 
     def check_attention_mask(self, mask: Tensor) -> None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
@@ -97,6 +120,11 @@ class LayerStack:
             raise KVPluginsError(
                 "Sinks and retention by score need left padding, but a row has padding after a real token. "
                 "Set tokenizer.padding_side = 'left'."
+            )
+        if self._takes_no_padding and not bool(mask.all()):
+            raise KVPluginsError(
+                "Under a score and a codec, blocks keep some padding, which only the host's own mask can hide, and "
+                "this model's attention does not let it make one. Feed rows of equal length, or drop the codec."
             )
 
     def set_attention_mask(self, mask: Tensor | None) -> None:
@@ -114,11 +142,11 @@ class LayerStack:
 
     def reset(self) -> None:
         """Become a new cache: any batch size, dtype or device may follow."""
-        with Changing(self):
+        with self.status:
             for layer in self.layers:
                 layer.reset()
-            self._rows, self._real = -1, None
-        self.torn = self.interrupted = False
+            self.status.rows, self._real = -1, None
+        self.status.torn = self.status.interrupted = False
 
     def refill(self) -> None:
         """Forget the tokens, which are about to be fed again, but not their padding nor the recording."""
@@ -132,11 +160,10 @@ class LayerStack:
     def activate_past_recording(self, recurrent_states_to_keep: int | None = 0, **kwargs: Any) -> None:
         """Keep what a crop of the coming tokens will need, until `stop_recording` or `reset`."""
         for layer in self.layers:
-            layer.record_past = True
-            layer.recurrent_states_to_keep = int(recurrent_states_to_keep or 0)
+            layer.activate_past_recording(recurrent_states_to_keep)
 
     def stop_recording(self) -> None:
-        with Changing(self):
+        with self.status:
             for layer in self.layers:
                 layer.record_past = False
 
@@ -146,6 +173,7 @@ class LayerStack:
 
     def crop(self, tokens_to_remove: int) -> None:
         """Take back the latest tokens, given as a negative number as in transformers."""
+        self.check_whole()
         tokens, seen = -int(tokens_to_remove), self.get_seq_length()
         if tokens != -tokens_to_remove:
             raise KVPluginsError(f"crop takes a whole number of tokens, not {tokens_to_remove!r}.")
@@ -159,38 +187,46 @@ class LayerStack:
                 "model did not hand it over. Call activate_past_recording() before feeding them, use the policy 'full' "
                 "on sliding layers, or use kvplugins.Session, which keeps checkpoints."
             )
-        with Changing(self):
-            for _, part in self.named_parts(cross=False):
-                part.crop(tokens if part.seen else 0)
+        with self.status:
+            for layer in self.layers:
+                if not layer.plan.layer.cross_attention:
+                    layer.take_back(tokens)
             self._forget_padding_from(seen - tokens)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Keep these rows, in this order. They may repeat."""
-        if self._rows < 0:
+        self.check_whole()
+        if self.status.rows < 0:
             return
         rows = torch.as_tensor(indices)
-        if rows.dtype == torch.bool and rows.shape == (self._rows,):
+        if rows.dtype == torch.bool and rows.shape == (self.status.rows,):
             rows = rows.nonzero().flatten()
         valid = rows.ndim == 1 and len(rows) > 0 and not rows.is_floating_point() and rows.dtype != torch.bool
-        if not (valid and bool(((rows >= -self._rows) & (rows < self._rows)).all())):
-            raise KVPluginsError(f"Rows must be a non-empty list of indices below {self._rows}, not {rows.tolist()}.")
-        rows = rows.long() % self._rows
-        with Changing(self):
-            for _, part in self.named_parts():
-                part.select(rows)
-            if self._real is not None and len(self._real) == self._rows:
+        if not (valid and bool(((rows >= -self.status.rows) & (rows < self.status.rows)).all())):
+            raise KVPluginsError(
+                f"Rows must be a non-empty list of indices below {self.status.rows}, not {rows.tolist()}."
+            )
+        rows = rows.long() % self.status.rows
+        with self.status:
+            for layer in self.layers:
+                layer.select(rows)
+            if self._real is not None and len(self._real) == self.status.rows:
                 self._real = self._real.index_select(0, rows.to(self._real.device))
-            self._rows = len(rows)
+            self.status.rows = len(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(max(self._rows, 0)).repeat_interleave(max(repeats, 0)))
+        self.batch_select_indices(torch.arange(max(self.status.rows, 0)).repeat_interleave(max(repeats, 0)))
 
     def state(self) -> dict[str, Tensor]:
-        """Everything needed to continue, as `layer.part.name`. The tensors may be views."""
-        state = {f"{at}.{name}": tensor for at, part in self.named_parts() for name, tensor in part.state().items()}
+        """Copies of everything needed to continue, as `layer.part.name`."""
+        self.check_whole()
+        state: dict[str, Tensor] = {}
+        for at, part in self.named_parts():
+            is_copied = type(part) is Engine
+            state |= {f"{at}.{name}": x if is_copied else x.clone() for name, x in part.state().items()}
         copies = enumerate(self.layers[len(self.plan.layers) :], len(self.plan.layers))
         return state | {f"{index}.copy.of": torch.tensor(layer.plan.layer.index) for index, layer in copies}
 
@@ -203,7 +239,7 @@ class LayerStack:
             plans = list(self.plan.layers)
             while copied := groups.pop(f"{len(plans)}.copy", None):
                 plans.append(self.plan.layers[int(copied["of"])])
-            layers = [make_layer(plan, build_parts(plan)) for plan in plans]
+            layers = [make_layer(plan, build_parts(plan), self.status) for plan in plans]
             for index, layer in enumerate(layers):
                 device = (device_of or {}).get(layer.plan.layer.index)
                 for name, part in layer.parts.items():
@@ -215,11 +251,33 @@ class LayerStack:
                 raise ValueError(f"its tensors have different numbers of rows, {sorted(rows)}")
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise KVPluginsError(f"The state does not fit a cache of {self.plan.spec}: {error!r}.") from error
-        self.layers, self._rows, self._real = layers, max(rows, default=-1), None
-        self.torn = self.interrupted = False
+        for layer in self.layers:
+            layer.forget_drafts()
+        self.layers, self._real = layers, None
+        vars(self.status).update(vars(Status(rows=max(rows, default=-1))))
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """Move the cache to a device, in place. Offloaded tokens stay offloaded, and serve that device."""
+        try:
+            device = torch.empty(0, device=device).device
+        except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+            raise KVPluginsError(
+                f"cache.to takes a device that this machine has, not {device!r:.80}. For another dtype, convert the "
+                "model and fill a new cache."
+            ) from error
+        state = self.state()
+        if self._placed or any(x.ndim and x.device != device for x in state.values()):
+            real, recording = self._real, [(layer.record_past, layer.recurrent_states_to_keep) for layer in self.layers]
+            self.load_state(state, dict.fromkeys(range(len(self.layers)), device))
+            self._real = None if real is None else real.to(device)
+            for layer, (was_recording, states) in zip(self.layers, recording):
+                if was_recording:
+                    layer.activate_past_recording(states)
+        return self
 
     def checkpoint(self) -> dict[str, Tensor]:
         """Copy what a crop could not bring back. Empty if a crop always can."""
+        self.check_whole()
         return {f"{at}.{name}": tensor for at, part in self.named_parts() for name, tensor in part.checkpoint().items()}
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
@@ -235,15 +293,16 @@ class LayerStack:
                 f"Cannot rewind from {self.get_seq_length()} to {seen} tokens. Pass an earlier length of this cache, "
                 "with what checkpoint() gave there."
             )
-        with Changing(self):
+        with self.status:
             for at, part in parts.items():
                 if at in checkpoints or part.seen > seen:
                     part.rewind(seen, checkpoints.get(at, {}))
             for index, layer in enumerate(self.layers):
+                layer.forget_drafts()
                 if fork := forks.get(f"{index}.kv"):
                     layer.parts["kv"] = fork
             self._forget_padding_from(seen)
-        self.interrupted = False
+        self.status.interrupted = False
 
     def named_parts(self, cross: bool = True) -> Iterator[tuple[str, Part]]:
         """Each part, as `layer.part`. Without `cross`, not those of cross-attention."""
@@ -260,21 +319,7 @@ class LayerStack:
         if self._real is not None:
             self._real = self._real[:, :seen]
         if not seen:
-            self._rows = -1
-
-
-class Changing:
-    """Marks a cache as torn if an exception escapes from a change. Our own errors come before anything changes."""
-
-    def __init__(self, stack: LayerStack) -> None:
-        self._stack = stack
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        if kind is not None and not issubclass(kind, KVPluginsError):
-            self._stack.torn = True
+            self.status.rows = -1
 
 
 def by_part(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:

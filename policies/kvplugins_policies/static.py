@@ -50,7 +50,8 @@ class StaticKV(kvplugins.KVPart):
 
     def reset(self) -> None:
         self._seen.add(-self.seen)
-        self._buffers = [x.detach().zero_() if x.requires_grad else x.zero_() for x in self._buffers]
+        is_in_graph = any(x.requires_grad for x in self._buffers)  # then a backward pass may still need them
+        self._buffers = [] if is_in_graph else [x.zero_() for x in self._buffers]
         self._recording = self._in_use = False
         self._past: list[tuple[int, list[Tensor]]] = []  # each recorded update's token count, and what it returned
 
@@ -133,8 +134,11 @@ class StaticKV(kvplugins.KVPart):
                 self._keep(result, start(target) - start(seen))
                 break
         self._seen.add(-tokens)
-        for held in self._buffers if tokens else ():
-            held.detach()[:, :, self.held :] = 0
+        if tokens:
+            is_unused = (torch.arange(self._room, device=self._buffers[0].device) >= self.held).unsqueeze(1)
+            self._buffers = [
+                x.masked_fill(is_unused, 0) if x.requires_grad else x.masked_fill_(is_unused, 0) for x in self._buffers
+            ]
         self._past, self._in_use = [], target > 0
 
     def select(self, rows: Tensor) -> None:

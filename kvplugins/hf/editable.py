@@ -1,0 +1,163 @@
+"""A layer's tensors under the names that stock layers have, to read, write in place or assign."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .._architecture import PartName
+from .._editing.assign import assign
+from .._editing.watched import Draft
+from .._errors import KVPluginsError
+from .._parts import KVPart
+from .._plan import LayerPlan
+from .._storage.engine import Engine
+from .status import Status
+
+_ROLES = ("keys", "values")
+_MAX_STATE_SLOTS = 16
+
+
+class EditableTokens:
+    """`keys` and `values`."""
+
+    def __init__(self, plan: LayerPlan, parts: dict[PartName, Any], status: Status) -> None:
+        self.plan, self.parts, self.status = plan, parts, status
+        self.drafts: WeakValueDictionary[object, Draft] | None = None
+        """The copies of its tensors that were handed out since the layer last changed, and that report writes."""
+        self._assigned: dict[str, Tensor | None] = {}
+
+    @property
+    def kv(self) -> KVPart | None:
+        return self.parts.get("kv")
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._get("keys")
+
+    @keys.setter
+    def keys(self, keys: Tensor | None) -> None:
+        self._set("keys", keys)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._get("values")
+
+    @values.setter
+    def values(self, values: Tensor | None) -> None:
+        self._set("values", values)
+
+    def forget_drafts(self) -> None:
+        """The layer is about to change, so writes to what was handed out no longer concern it."""
+        if self.drafts is not None:
+            for draft in self.drafts.values():
+                draft.on_write = None
+            self.drafts = None
+
+    def _watched(self, name: object, read: Callable[[], Tensor | None], write: Callable[[Tensor], None]) -> Any:
+        """A copy of what `read` gives, which calls `write` when it is written to."""
+        if self.drafts is None:
+            self.drafts = WeakValueDictionary()
+        if (draft := self.drafts.get(name)) is None:
+            if (stored := read()) is None:
+                return None
+            draft = self.drafts[name] = Draft(stored, write)
+        return draft.handed_out()
+
+    def _stored(self, role: str) -> Tensor | None:
+        held = self.kv.read() if self.kv else None
+        return held[_ROLES.index(role)] if held else None
+
+    def _get(self, role: str) -> Tensor | None:
+        if role in self._assigned:
+            return self._assigned[role]
+        if torch.compiler.is_compiling() or (isinstance(self.kv, Engine) and self.kv.lends_its_storage):
+            return self._stored(role)
+        return self._watched(role, partial(self._stored, role), partial(self._write, role))
+
+    def _set(self, role: str, x: Tensor | None) -> None:
+        if self.kv is None:
+            raise KVPluginsError(f"Layer {self.plan.layer.index} is {self.plan.layer.kind}, and has no {role}.")
+        if not (x is None or (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point())):
+            raise KVPluginsError(f"layer.{role} must be None or a floating-point tensor, [batch, heads, tokens, dim].")
+        if self.drafts is not None and (draft := self.drafts.pop(role, None)):
+            draft.on_write = None
+        self._write(role, x)
+
+    def _write(self, role: str, x: Tensor | None) -> None:
+        """Take it as soon as the other role matches it."""
+        assert self.kv is not None
+        assigned = self._assigned | {role: x}
+        keys, values = (assigned[name] if name in assigned else self._stored(name) for name in _ROLES)
+        if _extent(keys) != _extent(values):
+            self._set_assigned(assigned)
+            return
+        self._set_assigned({})
+        with self.status:
+            if keys is None or values is None:
+                self.kv.crop(self.kv.seen)
+            else:
+                assign(self.kv, (keys, values))
+                self.status.rows = len(keys)
+
+    def _set_assigned(self, assigned: dict[str, Tensor | None]) -> None:
+        self.status.half_assigned += bool(assigned) - bool(self._assigned)
+        self._assigned = assigned
+
+
+class EditableState(EditableTokens):
+    """`conv_states` and `recurrent_states`."""
+
+    @property
+    def conv_states(self) -> dict[int, Tensor | None]:
+        return self._slots("conv")
+
+    @property
+    def recurrent_states(self) -> dict[int, Tensor | None]:
+        return self._slots("recurrent")
+
+    def _slots(self, kind: str) -> dict[int, Tensor | None]:
+        part, read = self.parts["state"], getattr(self.parts["state"], kind)
+        used = [at for at in range(_MAX_STATE_SLOTS) if part.conv(at) is not None or part.recurrent(at) is not None]
+
+        def write(slot: int, x: Tensor) -> None:
+            held = read(slot)
+            if held is None or not isinstance(x, Tensor) or held.shape != x.shape:
+                raise KVPluginsError(f"{kind}_states[{slot}] can only become a tensor of the shape that it has.")
+            held.copy_(x)
+
+        def replace(slot: int, x: Tensor) -> Tensor:
+            write(slot, x)
+            if self.drafts is not None and (draft := self.drafts.pop((kind, slot), None)):
+                draft.on_write = None
+            return watched(slot)
+
+        def watched(slot: int) -> Any:
+            return self._watched((kind, slot), partial(read, slot), partial(write, slot))
+
+        return _Slots({slot: watched(slot) for slot in used or [0]}, replace)
+
+
+def _extent(x: Tensor | None) -> object:
+    return None if x is None else (x.shape[:3], x.device)
+
+
+class _Slots(dict[int, Tensor | None]):
+    """State by slot, where an assignment reaches the layer."""
+
+    def __init__(self, states: dict[int, Tensor | None], replace: Callable[[int, Any], Tensor]) -> None:
+        super().__init__(states)
+        self._replace = replace
+
+    def __setitem__(self, slot: int, state: Tensor | None) -> None:
+        super().__setitem__(slot, self._replace(slot, state))
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for slot, state in dict(*args, **kwargs).items():
+            self[slot] = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

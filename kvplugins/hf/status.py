@@ -1,0 +1,42 @@
+"""What a cache and its layers know together: their rows, and whether they are whole."""
+
+from dataclasses import dataclass
+
+from .._errors import KVPluginsError, UnfinishedError
+
+
+@dataclass
+class Status:
+    """`with status:` goes round each change, and marks the cache as torn if an exception cuts that short."""
+
+    rows: int = -1
+    torn: bool = False
+    """An exception left a part half changed."""
+    interrupted: bool = False
+    """A forward pass has begun and not ended, so some layers may be a step ahead of the others."""
+    is_stepping: bool = False
+    """That pass is still running."""
+    is_touched: bool = False
+    """That pass has changed something, or was given something to change."""
+    half_assigned: int = 0
+    """How many layers have new keys and wait for values to match, or the reverse."""
+
+    def __enter__(self) -> None:
+        self.is_touched = True
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        is_refusal = isinstance(error, KVPluginsError) and not isinstance(error, UnfinishedError)
+        if kind is not None and not is_refusal:  # refusals come before anything changes
+            self.torn = True
+
+    def check_whole(self) -> None:
+        if self.torn or (self.interrupted and not self.is_stepping):
+            raise KVPluginsError(
+                "An exception or Ctrl-C left this cache in the middle of a step. Call cache.reset(), or use "
+                "kvplugins.Session, which recovers by itself."
+            )
+        if self.half_assigned:
+            raise KVPluginsError(
+                "A layer's keys were assigned without values of the same batch, heads, tokens and device, or the "
+                "reverse. Assign both layer.keys and layer.values."
+            )

@@ -1,0 +1,54 @@
+"""Makes a forward pass whole: after an exception, the cache is as it was before, or refuses to go on."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .._errors import KVPluginsError
+from .cache import PluginCache, decoder_cache
+
+
+def guard_steps(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the call of a model. The outermost call that is given one of our caches is its step."""
+
+    @wraps(call)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = super(PreTrainedModel, self).__call__  # looked up now, since tracers replace it
+        if torch.compiler.is_compiling():
+            return run(*args, **kwargs)
+        for whole_cache in (kwargs.get("cache"), kwargs.get("past_key_values"), *args):
+            cache = decoder_cache(whole_cache)
+            if cache is not None and not cache.status.is_stepping:
+                return _step(cache, whole_cache, lambda: run(*args, **kwargs))
+        return run(*args, **kwargs)
+
+    return wrapper
+
+
+def _step(cache: PluginCache, whole_cache: Any, run: Callable[[], Any]) -> Any:
+    status = cache.status
+    status.check_whole()
+    was_empty, lengths = status.rows < 0, cache.lengths_to_return_to()
+    # The mark comes first and is cleared last, so a second Ctrl-C can only make the cache refuse.
+    status.is_touched, status.interrupted = False, True
+    try:
+        status.is_stepping = True
+        output = run()
+    except BaseException as error:
+        status.is_stepping = False
+        may_have_changed_in_a_graph = cache.is_compileable and not isinstance(error, KVPluginsError)
+        if not (status.is_touched or may_have_changed_in_a_graph):
+            status.interrupted = False
+        elif was_empty:
+            cache.refill()
+            if whole_cache is not cache:  # the next call may bring another input for the encoder
+                whole_cache.cross_attention_cache.reset()
+                whole_cache.is_updated.clear()
+        elif lengths is not None:
+            cache.try_to_return_to(lengths)
+        raise
+    status.is_stepping = status.interrupted = False
+    return output
