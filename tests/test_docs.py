@@ -14,7 +14,7 @@ import typer
 
 import kvplugins
 from kvplugins._cli import app
-from kvplugins.hf.patches import PLACES
+from kvplugins.hf.patches import ENTRIES, PLACES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,7 +64,7 @@ def test_links_and_commands(page):
 
 def test_the_docs_list_every_wrapped_place_and_public_name():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for _, name, _ in PLACES if name not in text] == []
+    assert [name for _, name, _ in (*PLACES, *ENTRIES) if name not in text] == []
     assert [name for name in kvplugins.__all__ if not re.search(rf"[`.]{name}\b", text)] == []
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .cache import decoder_cache
-from .generation import Call, running
+from .calls import Call, running
 
 
 @cache

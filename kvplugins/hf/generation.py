@@ -1,10 +1,7 @@
 """What `generate` does differently when it is given a spec, or one of our caches."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -14,55 +11,14 @@ from transformers.generation.configuration_utils import GenerationMode
 from .._architecture import is_recurrent, long_from
 from .._errors import KVPluginsError
 from .._planner import make_plan
-from .._spec import PREFIX, parse
+from .._spec import parse
+from . import peft
+from .asked import Asked, is_spec, without_spec
 from .build import build_cache, describe
 from .cache import PluginCache, decoder_cache
+from .calls import Call, current
 
 Function = Callable[..., Any]
-
-
-@dataclass
-class Call:
-    """One running call of `generate`, or of a session's forward."""
-
-    model: Any
-    cache: PluginCache | None = None
-    whole_cache: Any = None
-    """`cache`, or the encoder-decoder cache around it."""
-    pending_spec: str | None = None
-    """A spec that was asked for and has not been built yet."""
-    spec_is_default: bool = False
-    refuses_cache: bool = False
-    ends_recording: bool = False
-    copies: int = 1
-    """How many rows generate has made of each prompt, until they share its keys and values."""
-    prompt_length: int = 0
-    speculates_after: int = 0
-    """The whole prompt's length, until speculation on a warm cache has made its first forward."""
-
-
-_current: ContextVar[Call | None] = ContextVar("kvplugins_call", default=None)
-
-
-@contextmanager
-def running(call: Call) -> Iterator[None]:
-    token = _current.set(call)
-    try:
-        yield
-    except BaseException:
-        if call.cache is not None:
-            call.cache.note_exception()
-        raise
-    finally:
-        _current.reset(token)
-        if call.cache is not None:
-            call.cache.set_attention_mask(None)  # if the call failed, later tokens must not inherit its padding
-            if call.ends_recording and not call.cache.torn:
-                call.cache.stop_recording()
-
-
-def _is_spec(implementation: object) -> bool:
-    return isinstance(implementation, str) and implementation.startswith(PREFIX)
 
 
 def accept_specs(validate: Function) -> Function:
@@ -70,7 +26,7 @@ def accept_specs(validate: Function) -> Function:
 
     @wraps(validate)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_spec(self.cache_implementation):
+        if is_spec(self.cache_implementation):
             parse(self.cache_implementation)
             self = copy.copy(self)
             self.cache_implementation = self.cache_config = self.max_cache_len = None
@@ -79,74 +35,61 @@ def accept_specs(validate: Function) -> Function:
     return wrapper
 
 
-def track_call(generate: Function) -> Function:
-    """Give the other wrappers one record per call, and end the recording that the call began."""
-
-    @wraps(generate)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        config = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        asked = kwargs.get("cache_implementation", getattr(config, "cache_implementation", None))
-        is_default = asked is None and "cache_implementation" not in kwargs
-        if is_default:
-            asked = getattr(self.generation_config, "cache_implementation", None)
-        call = Call(
-            self,
-            pending_spec=asked if _is_spec(asked) else None,
-            spec_is_default=is_default,
-            refuses_cache=kwargs.get("use_cache") is False,
-        )
-        if (ours := decoder_cache(kwargs.get("cache"))) is not None and ours.get_seq_length():
-            # Without a mask, generate would feed the decoder's cached tokens again.
-            decoder_ids = kwargs.get("decoder_input_ids")
-            if decoder_ids is not None and kwargs.get("decoder_attention_mask") is None:
-                kwargs["decoder_attention_mask"] = torch.ones_like(decoder_ids)
-        with running(call):
-            output = generate(self, *args, **kwargs)
-        if not isinstance(kwargs.get("custom_generate"), str):
-            _check_built(call)
-        return output
-
-    return wrapper
-
-
-def _check_built(call: Call) -> None:
-    if call.pending_spec and [term.name for term in parse(call.pending_spec)] != ["auto"]:
-        raise KVPluginsError(
-            f"{call.pending_spec} cannot apply: {type(call.model).__name__} prepares a cache of its own in generate. "
-            "Use 'plugin:auto', or try cache=kvplugins.make_cache(...)."
-        )
-
-
 def prepare_cache(prepare: Function) -> Function:
     """Build the cache that a spec asks for, and get any cache of ours ready for this call."""
 
     @wraps(prepare)
     def wrapper(self: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        call = _current.get() or Call(self)
+        tracked, config = current(self), generation_config  # the config is generate's own copy
+        call = tracked or Call(self)
         sizes = dict(zip(("generation_mode", "batch_size", "max_cache_length"), args)) | kwargs
-        if _is_spec(spec := generation_config.cache_implementation):
-            # This config is generate's own copy. Stock code must not read "offloaded" into the spec.
-            generation_config.cache_implementation = call.pending_spec = None
-            if model_kwargs.get("cache") is None:
-                _build(call, spec, generation_config, model_kwargs, sizes["max_cache_length"])
-            elif not call.spec_is_default:
+        call.max_tokens = sizes.get("max_cache_length") or 0
+        has_cache = model_kwargs.get("cache") is not None
+        if is_spec(spec := config.cache_implementation):
+            if has_cache and not tracked:
                 raise KVPluginsError(f"generate got both a cache and {spec!r}. Pass only one of them.")
+            if not has_cache and call.asked is None:  # a decoding loop that calls this by itself
+                call.asked = Asked(spec, config.cache_config)
+            config.cache_implementation = None  # stock code must not read "offloaded" into it
+        if call.asked and not has_cache:
+            _build(call, call.asked, config, model_kwargs)
+            config.cache_implementation = config.cache_config = None
+        config.cache_config = without_spec(config.cache_config)
         if (cache := decoder_cache(model_kwargs.get("cache"))) is not None:
             call.cache, call.whole_cache = cache, model_kwargs["cache"]
-            _ready(call, cache, generation_config, model_kwargs, **sizes)
-        return prepare(self, generation_config, model_kwargs, *args, **kwargs)
+            _ready(call, cache, config, model_kwargs, **sizes)
+        return prepare(self, config, model_kwargs, *args, **kwargs)
 
     return wrapper
 
 
-def _build(call: Call, spec: str, config: Any, model_kwargs: dict[str, Any], max_cache_length: int) -> None:
-    if not isinstance(options := {} if config.cache_config is None else config.cache_config, dict):
-        raise KVPluginsError(f"cache_config must be a dict of options, not {type(options).__name__}.")
+def _build(call: Call, asked: Asked, config: Any, model_kwargs: dict[str, Any]) -> None:
     drafted = config.prompt_lookup_num_tokens or 0  # prompt lookup may draft past the end
-    max_tokens = max(max_cache_length + 1 + drafted, config.max_cache_len or 0)
-    plan = make_plan(describe(call.model, max_tokens), spec, options)
-    if plan.architecture.takes_cache and not (call.refuses_cache and plan.spec == "auto" and not plan.overrides):
+    max_tokens = max(call.max_tokens + 1 + drafted, config.max_cache_len or 0)
+    if config.is_assistant and call.outer:  # a draft model keeps its cache until the main model is done
+        max_tokens += call.outer.max_tokens
+    plan = make_plan(describe(call.model, max_tokens), asked.spec, asked.options)
+    gives_way = asked.is_auto and (call.refuses_cache or peft.replaces_cache(call.model))
+    if plan.architecture.takes_cache and not gives_way:
         model_kwargs["cache"] = build_cache(plan)
+    for asker in call.askers(asked.spec):
+        asker.is_pending = False
+
+
+def guide_with_ours(get_logits: Function) -> Function:
+    """Give classifier-free guidance, which runs the model on a second sequence, a second cache of the same plan."""
+
+    @wraps(get_logits)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call, context = current(self.model), self.unconditional_context
+        if call and call.cache is not None and context["use_cache"] and context["cache"] is None:
+            plan, prompt = call.cache.plan, context["input_ids"]
+            if plan.architecture.takes_cache:
+                architecture = describe(call.model, call.max_tokens + (1 if prompt is None else prompt.shape[1]))
+                context["cache"] = build_cache(make_plan(architecture, plan.spec, {"layers": plan.overrides}))
+        return get_logits(self, *args, **kwargs)
+
+    return wrapper
 
 
 def _ready(
@@ -160,13 +103,19 @@ def _ready(
 ) -> None:
     """Refuse what cannot work, then fit a warm cache to the prompt and its rows."""
     if call.refuses_cache:
-        raise KVPluginsError("A kvplugins cache cannot work with use_cache=False. Drop one of the two.")
+        raise KVPluginsError(
+            "A kvplugins cache cannot work with use_cache=False, which PEFT's X-LoRA also sets. Drop one of the two."
+        )
     config.use_cache = True  # some models' configs turn it off by default
     cache.check_whole()
-    cache.check_room(max_cache_length)
+    speculates = generation_mode == GenerationMode.ASSISTED_GENERATION
+    if virtual := peft.virtual_tokens(call.model):
+        is_warm, is_chunked = bool(cache.get_seq_length()), bool(config.prefill_chunk_size)
+        peft.check_virtual_tokens(is_warm, cache.is_compileable, is_chunked, speculates)
+    cache.check_room(max_cache_length + virtual)
     encoder_decoder = cache.plan.architecture.encoder_decoder
     mask = model_kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask")
-    prefix = cache.plan.architecture.prefix_tokens
+    prefix = cache.plan.architecture.prefix_tokens + virtual
     length = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
     rows = batch_size * max(config.num_beams, config.num_return_sequences)
     seen = cache.get_seq_length()
@@ -193,7 +142,7 @@ def _ready(
     if seen and rows != cache.batch_size:
         call.whole_cache.batch_repeat_interleave(rows // cache.batch_size)
     cache.set_attention_mask(mask)
-    if generation_mode == GenerationMode.ASSISTED_GENERATION and cache.get_seq_length() and length is not None:
+    if speculates and cache.get_seq_length() and length is not None:
         call.speculates_after = length
     if config.is_assistant:  # a draft model's cache is cropped between its calls
         cache.activate_past_recording(recurrent_states_to_keep=config.num_assistant_tokens)
@@ -221,14 +170,14 @@ def prepare_inputs(prepare: Function) -> Function:
 
     @wraps(prepare)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = _current.get()
-        if call is None or call.model is not self:
+        if (call := current(self)) is None:
             return prepare(self, *args, **kwargs)
-        _check_built(call)
+        call.check_built()
         if call.cache is not None and len(args) < 2:
-            if "cache" in kwargs and kwargs["cache"] is None:  # Phi-3 starts again when its rotary scale changes
+            name = "past_key_values" if "past_key_values" in kwargs else "cache"
+            if name in kwargs and kwargs[name] is None:  # Phi-3 starts again when its rotary scale changes
                 call.cache.refill()
-                kwargs["cache"] = call.whole_cache
+                kwargs[name] = call.whole_cache
             elif call.speculates_after:
                 prompt = kwargs.get("inputs_embeds")
                 prompt = (args[0] if args else kwargs["input_ids"]) if prompt is None else prompt
@@ -260,20 +209,3 @@ def _trim_mask(inputs: dict[str, Any]) -> None:
     new = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
     if new is not None and isinstance(mask := inputs.get("attention_mask"), torch.Tensor) and mask.ndim == 2:
         inputs["attention_mask"] = mask[:, -new.shape[1] :]
-
-
-def pass_padding(preprocess: Function) -> Function:
-    """Show our cache the padding mask of any forward call, which `update` is not given."""
-
-    @wraps(preprocess)
-    def wrapper(
-        config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        ours = decoder_cache(cache)
-        if ours is not None and ours.needs_padding and getattr(attention_mask, "ndim", 0) == 2:
-            is_cross = (args[2] if len(args) > 2 else kwargs.get("encoder_hidden_states")) is not None
-            if not is_cross and attention_mask.shape[1] == ours.get_seq_length() + inputs_embeds.shape[1]:
-                ours.set_attention_mask(attention_mask)
-        return preprocess(config, inputs_embeds, attention_mask, cache, *args, **kwargs)
-
-    return wrapper

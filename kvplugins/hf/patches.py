@@ -1,9 +1,12 @@
 """The places in transformers that importing kvplugins wraps. Calls without our specs or caches pass through."""
 
+import inspect
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
 
+from .._errors import KVPluginsError
 from . import compat
 
 
@@ -17,27 +20,53 @@ class Place(NamedTuple):
 
 PLACES = (
     Place("generation.configuration_utils", "GenerationConfig.validate", "generation.accept_specs"),
-    Place("generation.utils", "GenerationMixin.generate", "generation.track_call"),
+    Place("generation.utils", "GenerationMixin.generate", "entries.track_call"),
     Place("generation.utils", "GenerationMixin._prepare_cache_for_generation", "generation.prepare_cache"),
     Place("generation.utils", "GenerationMixin.prepare_inputs_for_generation", "generation.prepare_inputs"),
-    Place("masking_utils", "_preprocess_mask_arguments", "generation.pass_padding"),
-    Place("masking_utils", "create_compression_mask", "generation.pass_padding"),
+    Place("masking_utils", "_preprocess_mask_arguments", "masks.pass_padding"),
+    Place("masking_utils", "create_compression_mask", "masks.pass_padding"),
     Place("modeling_utils", "AttentionInterface.get_interface", "attention.serve_attention"),
+)
+
+_BATCHING = "generation.continuous_batching.continuous_api"
+_EXPORT = "integrations.executorch"
+
+# Other ways into generation. A fork that lacks one has nothing to guard there.
+ENTRIES = (
+    Place("modeling_utils", "PreTrainedModel.__init_subclass__", "entries.track_subclasses"),
+    Place("generation.utils", "GenerationMixin.load_custom_generate", "entries.track_custom"),
+    Place(
+        "generation.logits_process",
+        "UnbatchedClassifierFreeGuidanceLogitsProcessor.get_unconditional_logits",
+        "generation.guide_with_ours",
+    ),
+    Place(_BATCHING, "ContinuousMixin.generate_batch", "entries.refuse_in_batching"),
+    Place(_BATCHING, "ContinuousMixin.init_continuous_batching", "entries.refuse_in_batching"),
+    Place(_BATCHING, "ContinuousBatchingManager.__init__", "entries.refuse_in_batching"),
+    Place(_EXPORT, "TorchExportableModuleWithStaticCache.__init__", "entries.refuse_in_export"),
+    Place(_EXPORT, "TorchExportableModuleWithHybridCache.__init__", "entries.refuse_in_export"),
+    Place(_EXPORT, "Seq2SeqLMExportableModule.__init__", "entries.refuse_in_export"),
+    Place(_EXPORT, "export_with_dynamic_cache", "entries.refuse_in_export"),
 )
 
 
 def install() -> None:
-    """Wrap all the places, or none if one is missing. Calling it again does nothing."""
+    """Wrap all the places, or none if one of `PLACES` is missing. Calling it again does nothing."""
     compat.check_version()
     found = [(*compat.locate(place.module, place.name), place.wrapper) for place in PLACES]
+    for place in ENTRIES:
+        with suppress(KVPluginsError):
+            found.append((*compat.locate(place.module, place.name), place.wrapper))
     for owner, attribute, wrapper in found:
         original = getattr(owner, attribute)
+        if is_classmethod := inspect.ismethod(original):
+            original = original.__func__
         if hasattr(original, "_kvplugins"):
             continue
         module, name = wrapper.split(".")
         wrapped = getattr(import_module(f".{module}", __package__), name)(original)
         wrapped._kvplugins = True
-        setattr(owner, attribute, wrapped)
+        setattr(owner, attribute, classmethod(wrapped) if is_classmethod else wrapped)
         for name, loaded in list(sys.modules.items()):  # models that have already imported it by name
             if name.startswith("transformers") and getattr(loaded, "__dict__", {}).get(attribute) is original:
                 setattr(loaded, attribute, wrapped)

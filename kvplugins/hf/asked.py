@@ -1,0 +1,118 @@
+"""Which spec a call asks for. It can stand in the arguments, in a generation config, or among the model's defaults."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+
+from .._errors import KVPluginsError
+from .._spec import PREFIX, parse
+from . import peft
+
+SHIPPED = "kvplugins"
+"""The key of `cache_config` for a spec that transformers must overlook where kvplugins is not imported."""
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+class Asked(NamedTuple):
+    spec: str
+    cache_config: Any = None
+    is_default: bool = False
+    """A default gives way to a cache that the caller passes."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        if not isinstance(self.cache_config, dict | None):
+            raise KVPluginsError(f"cache_config must be a dict of options, not {type(self.cache_config).__name__}.")
+        return without_spec(self.cache_config) or {}
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether it asks only for exact results, which any other cache gives too."""
+        return [str(term) for term in parse(self.spec)] == ["auto"] and not any(self.options.values())
+
+
+def is_spec(implementation: object) -> bool:
+    return isinstance(implementation, str) and implementation.startswith(PREFIX)
+
+
+def without_spec(cache_config: Any) -> Any:
+    if not isinstance(cache_config, dict):
+        return cache_config
+    return {name: value for name, value in cache_config.items() if name != SHIPPED}
+
+
+def cache_argument(kwargs: Mapping[str, Any]) -> Any:
+    """The cache among keyword arguments, under its name or a deprecated one."""
+    return next((kwargs[name] for name in _CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
+
+
+def default_of(model: Any) -> Asked | None:
+    """The spec that the model runs when a call names no cache."""
+    for config in _default_configs(model):
+        implementation = getattr(config, "cache_implementation", None)
+        cache_config = getattr(config, "cache_config", None)
+        if spec := implementation if is_spec(implementation) else _shipped(cache_config):
+            return Asked(spec, cache_config, is_default=True)
+        if implementation not in (None, "hybrid"):  # generate drops that one
+            return None
+    return None
+
+
+def asked_by(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], default: Asked | None) -> Asked | None:
+    """The spec of a call: that of its keywords, or else of its generation config, or else `default`."""
+    config = _given_config(args, kwargs)
+    cache_config = given_options(model, args, kwargs)
+    if "cache_implementation" in kwargs:
+        implementation = kwargs["cache_implementation"]
+    else:
+        implementation = _shipped(kwargs.get("cache_config")) or getattr(config, "cache_implementation", None)
+        if implementation in (None, "hybrid"):
+            implementation = _shipped(cache_config)
+        # Some models pass their own defaults on in a config.
+        if default and implementation in (None, default.spec):
+            return default if cache_config is None else default._replace(cache_config=cache_config)
+    if not is_spec(implementation):
+        return None
+    # The options of a default spec do not fit another one.
+    if cache_config is None and "cache_config" not in kwargs and (default is None or default.spec == implementation):
+        cache_config = _default_options(model)
+    return Asked(implementation, cache_config)
+
+
+def given_options(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The `cache_config` of a call, unless it is only the model's default."""
+    if "cache_config" in kwargs:
+        return kwargs["cache_config"]
+    options = getattr(_given_config(args, kwargs), "cache_config", None)
+    return None if options == _default_options(model) else options
+
+
+def _given_config(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    config = next((item for item in args if isinstance(item, GenerationConfig)), kwargs.get("generation_config"))
+    # A draft model gets a copy of the main model's config, which says nothing about the draft's cache.
+    return None if getattr(config, "is_assistant", False) else config
+
+
+def _default_options(model: Any) -> Any:
+    return getattr(getattr(model, "generation_config", None), "cache_config", None)
+
+
+def _shipped(cache_config: Any) -> str | None:
+    if not isinstance(cache_config, dict) or (spec := cache_config.get(SHIPPED)) is None:
+        return None
+    if not isinstance(spec, str):
+        raise KVPluginsError(f"cache_config[{SHIPPED!r}] must be a spec such as 'kivi', not {type(spec).__name__}.")
+    return PREFIX + spec.removeprefix(PREFIX)
+
+
+def _default_configs(model: Any) -> Iterator[Any]:
+    """Where people put a default, by priority. transformers itself reads only the model's generation config."""
+    for owner in (peft.wrapper_of(model), model):
+        yield getattr(owner, "generation_config", None)
+    for name in ("language_model", "decoder"):
+        yield getattr(getattr(model, name, None), "generation_config", None)
+    yield (config := getattr(model, "config", None))
+    for name in ("text_config", "decoder"):
+        yield getattr(config, name, None)

@@ -1,0 +1,40 @@
+"""Our place in transformers' making of masks, which begins every forward pass."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from .asked import cache_argument
+from .cache import decoder_cache
+from .memory import check_fixed_buffers
+
+Function = Callable[..., Any]
+
+
+def pass_padding(preprocess: Function) -> Function:
+    """Show our cache the padding mask, which `update` is not given, and get fixed-shape buffers ready."""
+
+    @wraps(preprocess)
+    def wrapper(config: Any, inputs_embeds: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = decoder_cache(args[0] if args else cache_argument(kwargs))
+        is_cross = (args[3] if len(args) > 3 else kwargs.get("encoder_hidden_states")) is not None
+        if ours is None or is_cross:
+            return preprocess(config, inputs_embeds, attention_mask, *args, **kwargs)
+
+        rows, new = inputs_embeds.shape[:2]
+        has_padding_mask = getattr(attention_mask, "ndim", 0) == 2
+        if ours.needs_padding and has_padding_mask and attention_mask.shape[1] == ours.get_seq_length() + new:
+            ours.set_attention_mask(attention_mask)
+        if ours.length_limit is not None and ours.is_compileable:
+            is_flash = "flash" in (config._attn_implementation or "")
+            if not torch.compiler.is_compiling():
+                check_fixed_buffers(ours, inputs_embeds, has_dense_mask=not is_flash)
+            if is_flash and attention_mask is None:
+                # Flash attention reads as many keys as its mask is long. Without one, it reads the empty slots too.
+                length = int(ours.get_seq_length()) + new
+                attention_mask = torch.ones(rows, length, dtype=torch.bool, device=inputs_embeds.device)
+        return preprocess(config, inputs_embeds, attention_mask, *args, **kwargs)
+
+    return wrapper
