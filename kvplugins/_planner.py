@@ -57,6 +57,7 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
         notes.append("This model takes no cache: it keeps its own state, if any, as it does without kvplugins.")
     if architecture.encoder_decoder:
         notes.append("Cross-attention keys and values stay exact and in memory; estimates leave them out.")
+    notes += _compilation_notes(planned)
     return Plan(
         spec="+".join(map(str, terms)),
         overrides={str(key): text for key, text in (overrides or {}).items()},
@@ -64,6 +65,18 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
         layers=tuple(planned),
         notes=tuple(notes),
     )
+
+
+def _compilation_notes(planned: list[LayerPlan]) -> list[str]:
+    """A note if some parts have fixed shapes in vain: a cache is compiled only if all have."""
+    fixed = [{policy.part for policy in plan.parts if policy.compileable} for plan in planned]
+    growing = [plan.layer.index for plan, parts in zip(planned, fixed) if parts != set(plan.layer.parts or ())]
+    if not (any(fixed) and growing):
+        return []
+    return [
+        f"Not compiled: the shapes are not fixed on layer{'s' * (len(growing) > 1)} {', '.join(map(str, growing))}. "
+        "So generate runs eagerly, as under auto, and torch.compile cannot make one graph of a step."
+    ]
 
 
 def _with_options(terms: list[Term], options: dict[str, Any]) -> list[Term]:

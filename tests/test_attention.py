@@ -24,6 +24,8 @@ def plain_flash(query, key, value, real, *, softmax_scale, sliding_window, softc
     """Flash attention as documented, a row and a query at a time. Tensors are `[batch, tokens, heads, dim]`."""
     output = torch.zeros(*query.shape[:3], value.shape[3])
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    if real is not None and not key[:, real.shape[1] :].any():  # it drops the unused end of a fixed-shape buffer
+        key, value = key[:, : real.shape[1]], value[:, : real.shape[1]]
     assert real is None or real.shape == key.shape[:2]
     for row in range(len(query)):
         for at in range(query.shape[1]):

@@ -1,5 +1,6 @@
 """Fixed shapes and addresses, for `torch.compile`. Lengths are tensors, so one graph serves every step."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,17 @@ class StaticKV(kvplugins.KVPart):
         """Make the buffers for the first tokens, unless a reset left ones that fit."""
         wanted = [((*x.shape[:2], self._room, x.shape[3]), x.dtype, x.device) for x in new]
         if [(tuple(x.shape), x.dtype, x.device) for x in self._buffers] != wanted:
-            self._buffers = [pin(zeros(x, shape)) for x, (shape, _, _) in zip(new, wanted)]
+            try:
+                self._buffers = [pin(zeros(x, shape)) for x, (shape, _, _) in zip(new, wanted)]
+            except (RuntimeError, MemoryError) as error:  # torch has no type of its own for this on the CPU
+                if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "memory" not in str(error):
+                    raise
+                needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in wanted)
+                raise kvplugins.KVPluginsError(
+                    f"There is not enough memory on {new[0].device} for max_length={self._max_length}: this layer "
+                    f"alone needs {needed:,} bytes. Lower max_length (in generate, max_new_tokens), or use a policy "
+                    "that grows, such as auto."
+                ) from error
         self._in_use = True
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -225,7 +236,7 @@ class Static(kvplugins.PartPolicy):
         return [Static(self.max_length or layer.max_tokens), _StaticLinear()]
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        return "no fused kernel: attention is left to torch.compile" if "kv" in (layer.parts or ()) else None
+        return "no fused kernel: the model attends to the whole buffer" if "kv" in (layer.parts or ()) else None
 
     def keeps(self, layer: kvplugins.Layer) -> kvplugins.Window:
         return kvplugins.Window(layer.window)
