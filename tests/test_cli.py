@@ -1,12 +1,16 @@
 import json
+import os
+import shutil
+from pathlib import Path
 
 import kvplugins_pages
 import pytest
+import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvplugins
 from broken import BROKEN
-from kvplugins._cli import main
+from kvplugins._cli import app, main
 from kvplugins._registry import registry
 from kvplugins._tools.text import read_text
 from models import SMALL_KIVI, build
@@ -193,11 +197,92 @@ def test_text_files_as_people_save_them(tmp_path, encoding, newline):
         (b"Hi", "too short"),
         (bytes(range(256)) * 9, "binary"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
-        (STORY.encode("cp1252"), "line 1 has the byte 0xe9. Save it as UTF-8"),
+        ("Кафе у гавани открылось в шесть.".encode("cp1251"), "line 1 has the byte 0xca. Save it as UTF-8"),  # noqa: RUF001
+        (STORY.encode() + "é".encode()[:1], "line 7 has the byte 0xc3"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unusable_text_is_named_for_what_it_is(run, folder, tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     code, _, err = run("compare", folder(), "--text", "text")
     assert code == 2 and message in err
+
+
+def test_windows_1252_is_read_and_the_command_says_so(run, folder, tmp_path):
+    (tmp_path / "text").write_bytes(b"\x93Caf\xe9\x94 costs \x805,\r\nsaid Zo\xeb.")
+    assert read_text(tmp_path / "text") == "“Café” costs €5,\nsaid Zoë."
+    code, _, err = run("generate", folder(), "--prompt-file", "text", "--max-new-tokens", 1)
+    assert code == 0 and "read as Windows-1252" in err
+
+
+def test_plan_serves_every_policy(run, folder):
+    specs = "full", "kivi"
+    alone = [run("plan", folder(), "-p", spec, "--json")[1] for spec in specs]
+    both = run("plan", folder(), "-p", specs[0], f"--policy={specs[1]}", "--json")[1]
+    assert json.loads(both) == list(map(json.loads, alone))
+    tables = [run("plan", folder(), "-p", spec)[1] for spec in specs]
+    assert run("plan", folder(), "-p", specs[0], "-p", specs[1])[1] == "\n".join(tables)
+
+
+def test_no_option_drops_a_value(run):
+    examples = {"dtype": ("float32", "float16"), "mode": ("batch", "steps")}
+    for name, command in typer.main.get_command(app).commands.items():
+        required = ["MODEL"] if name in ("plan", "generate", "compare", "diff") else []
+        for option in command.params:
+            if option.param_type_name != "option" or option.multiple or (name, option.name) == ("plan", "policy"):
+                continue
+            flag, (first, second) = option.opts[0], examples.get(option.name, (1, 2))
+            twice = [flag, *option.secondary_opts] if option.is_flag else [flag, first, option.opts[-1], second]
+            text = ["--text", "story.txt"] if name in ("compare", "diff") and flag != "--text" else []
+            if len(twice) > 1:
+                code, _, err = run(name, *required, *text, *twice)
+                assert code == 2 and f"Error: {flag}" in err and "takes one value" in err
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("~draft", "No such file"), ("loop", "symbolic links"), ("./" + "x" * 300, "too long")]
+)
+def test_an_unusable_path_is_named_with_its_cause(run, folder, tmp_path, path, cause):
+    (tmp_path / "loop").symlink_to("loop")
+    for arguments in (
+        ["plan", path],
+        ["generate", folder(), "--prompt-file", path],
+        ["diff", folder(), "--text", path],
+    ):
+        code, _, err = run(*arguments)
+        assert code == 2 and cause in err
+
+
+def test_a_folder_named_in_latin_1(run, folder):
+    name = shutil.copytree(folder(), os.fsdecode(b"mod\xe8le"))
+    shutil.copy("story.txt", name)
+    assert run("plan", name)[0] == 0
+    assert run("generate", folder(), "--prompt-file", f"{name}/story.txt", "--max-new-tokens", 1)[0] == 0
+    code, _, err = run("generate", name, "--prompt", "a", "--max-new-tokens", 1)
+    assert code == 2 and "not UTF-8" in err and "Rename" in err
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\xef\xbb\xbf{}", "byte-order mark"),
+        (b'{"a": 1,}', "line 1"),
+        (b'{"eos_token_id": ["2"]}', "without quotes"),
+        (None, "symbolic links"),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_not_skipped(run, folder, file, content, cause):
+    path = Path(shutil.copytree(folder(), "model"), file)
+    path.unlink()
+    path.write_bytes(content) if content else path.symlink_to(file)
+    code, _, err = run("generate", "model", "--prompt", "a")
+    assert code == 2 and file in err and cause in err
+
+
+def test_generate_runs_the_models_own_spec_unless_told_otherwise(run, folder, kernel_calls):
+    path = Path(shutil.copytree(folder(), "model"), "generation_config.json")
+    path.write_text(json.dumps({"cache_config": {"kvplugins": "kivi", "residual": 2, "group_size": 2}}))
+    arguments = "generate", "model", "--prompt", "Some words to quantize", "--max-new-tokens", 3
+    assert run(*arguments, "--policy", "full")[0] == 0 and not kernel_calls
+    assert "the model's default, plugin:kivi" in run(*arguments)[2] and kernel_calls

@@ -9,6 +9,7 @@ from .author import conformance, new
 from .evaluate import compare, diff
 from .generate import generate
 from .inspect import list_policies, plan
+from .repeats import Command, ManyPolicies
 from .terminal import tell
 
 app = typer.Typer(
@@ -18,9 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("list")(list_policies)
-for _command in (plan, generate, compare, diff, conformance, new):
-    app.command()(_command)
+app.command("list", cls=Command)(list_policies)
+app.command(cls=ManyPolicies)(plan)
+for _command in (generate, compare, diff, conformance, new):
+    app.command(cls=Command)(_command)
 
 
 def main(arguments: list[str] | None = None) -> None:

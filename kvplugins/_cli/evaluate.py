@@ -28,9 +28,9 @@ from .loading import (
     load_tokenizer,
     position_limit,
 )
-from .terminal import progress, show, show_json, show_table, size
+from .terminal import harmless, progress, show, show_json, show_table, size, tell
 
-Text = Annotated[Path, typer.Option("--text", metavar="FILE", help="A text file in UTF-8 or UTF-16.")]
+Text = Annotated[Path, typer.Option("--text", metavar="FILE", help="A text file in Unicode or Windows-1252.")]
 _PROMPT_TOKENS, _SCORED_TOKENS, _LEAST_TOKENS = 1000, 160, 64
 _MAX_ROWS = 256
 _MAX_CHARS_PER_TOKEN = 64  # so that a huge file need not be tokenized whole
@@ -78,7 +78,7 @@ def compare(
     specs = list(dict.fromkeys([*(policy or []), *(more or [])]))
     if plot:
         check_can_plot(plot)
-    content, config = read_text(text), _decoder_config(model, specs or ["auto"])
+    content, config = read_text(text, tell), _decoder_config(model, specs or ["auto"])
     if not specs:
         has_keys = any(layer.retention for layer in build.plan(config).layers)
         specs = ["auto", "kivi", "kivi(bits=2)"] if has_keys else ["auto"]
@@ -130,7 +130,7 @@ def compare(
         for line in [*(f"{name} cannot run: {reason}" for name, reason in skipped.items()), *notes]:
             show(line)
     if plot:
-        plot_results(results, f"{model}: {method}", plot)
+        plot_results(results, harmless(f"{model}: {method}"), plot)
 
 
 def _row(result: measure.Result) -> tuple[str, ...]:
@@ -166,7 +166,7 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Find the first step, layer, part, row and position where two runs differ. Exits with 1 if they do."""
-    content, config = read_text(text), _decoder_config(model, [policy, against or policy])
+    content, config = read_text(text, tell), _decoder_config(model, [policy, against or policy])
     prompts = [line for line in content.split("\n") if line.strip()] if mode == "batch" else [content]
     if mode == "batch" and not 2 <= len(prompts) <= _MAX_ROWS:
         amount = "too short" if len(prompts) < 2 else "too long"

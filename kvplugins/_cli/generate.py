@@ -13,6 +13,7 @@ from .._session.session import Session
 from .._spec import PREFIX
 from .._tools.text import read_text
 from ..hf import build
+from ..hf.asked import Asked, default_of
 from .loading import Device, Dtype, Model, check_length, load_config, load_model, load_tokenizer
 from .terminal import show, size, tell
 
@@ -36,7 +37,8 @@ class _Streamer(TextStreamer):
 def generate(
     model: Model,
     policy: Annotated[
-        str | None, typer.Option("--policy", "-p", metavar="SPEC", help="By default the session file's, or auto.")
+        str | None,
+        typer.Option("--policy", "-p", metavar="SPEC", help="Else the session's, the model's or auto."),
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="The prompt. It follows the file, if both are given.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="A text file that starts the prompt.")] = None,
@@ -51,7 +53,7 @@ def generate(
     device: Device = "cpu",
 ) -> None:
     """Stream a greedy continuation, then report the cache's bytes and tokens/s."""
-    text = (read_text(prompt_file) if prompt_file else "") + (prompt or "")
+    text = (read_text(prompt_file, tell) if prompt_file else "") + (prompt or "")
     if not text:
         raise KVPluginsError("The prompt is empty. Give --prompt, --prompt-file or both.")
     if session and (session.is_dir() or not session.parent.is_dir()):
@@ -66,7 +68,10 @@ def generate(
     streamer, (ids, mask) = _Streamer(tokenizer), checked_tokens(loaded, ids, None)
     options = {"attention_mask": mask, "max_new_tokens": max_new_tokens, "streamer": streamer}
     options |= {"do_sample": False, "num_beams": 1}
-    holder: Any = _open(session, loaded, policy and spec) if session else None
+    asked = (None if policy else default_of(loaded)) or Asked(PREFIX + spec)
+    holder: Any = _open(session, loaded, asked, policy and spec) if session else None
+    if asked.is_default and not (session and session.exists()):
+        tell(f"Using the model's default, {asked.spec}")
     tell(f"Reading {ids.shape[1]:,} prompt tokens")
     start = time.perf_counter()
     if session:
@@ -74,7 +79,8 @@ def generate(
         holder.save(session)
         tell(f"Session: reused {holder.reused:,} of {ids.shape[1]:,} prompt tokens; saved to {session}")
     else:
-        holder = loaded.generate(ids, cache_implementation=PREFIX + spec, return_dict_in_generate=True, **options).cache
+        options |= {"cache_implementation": asked.spec, "cache_config": asked.options}
+        holder = loaded.generate(ids, return_dict_in_generate=True, **options).cache
 
     times, stored = streamer.times, "the model's own state"
     if hasattr(holder, "nbytes"):
@@ -99,9 +105,9 @@ def _tokenize(tokenizer: Any, text: str, chat: bool) -> Any:
     return ids
 
 
-def _open(path: Path, model: Any, spec: str | None) -> Session:
+def _open(path: Path, model: Any, asked: Asked, spec: str | None) -> Session:
     if not path.exists():
-        return Session(model, spec or "auto")
+        return Session(model, asked.spec, **asked.options)
     session = Session.load(path, model)
     if spec and spec != session.plan.spec:
         raise KVPluginsError(

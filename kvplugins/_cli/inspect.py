@@ -13,7 +13,7 @@ from .._plan import Plan, layer_bytes
 from .._registry import Claim, registry
 from ..hf import build
 from ..hf.stack import LayerStack
-from .loading import AsJson, Dtype, Model, Spec, load_config
+from .loading import AsJson, Dtype, Model, load_config
 from .terminal import show, show_json, show_table, size
 
 
@@ -63,26 +63,42 @@ def list_policies(as_json: AsJson = False) -> None:
 
 
 def plan(
+    context: typer.Context,
     model: Model,
-    policy: Spec = "auto",
+    policy: Annotated[
+        str,
+        typer.Option("--policy", "-p", metavar="SPEC", help="Such as 'kivi(bits=2)+offloaded'. Repeatable."),
+    ] = "auto",
     tokens: Annotated[int, typer.Option(min=1, max=2**40, help="The length to estimate bytes for.")] = 4096,
     dtype: Dtype = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Show each layer's policy and bytes. Reads the config alone."""
     config = load_config(model, dtype)
-    planned, exact = build.plan(config, policy), build.plan(config).nbytes(tokens)
-    layers: list[dict[str, Any]] = [
+    exact = build.plan(config).nbytes(tokens)
+    specs = context.meta.get("policy", [policy])
+    reports = [_report(model, build.plan(config, spec), tokens, exact) for spec in specs]
+    if as_json:
+        show_json(reports if len(reports) > 1 else reports[0])
+        return
+    for number, report in enumerate(reports):
+        if number:
+            show("")
+        _show_report(report)
+
+
+def _report(model: str, planned: Plan, tokens: int, exact: int) -> dict[str, Any]:
+    layers = [
         {"index": item.layer.index, "kind": item.layer.kind, "policy": item.policy, "notes": item.notes}
         | dict(zip(("nbytes", "disk_nbytes"), layer_bytes(item, tokens)))
         for item in planned.layers
     ]
-    memory, disk = planned.nbytes(tokens), planned.disk_nbytes(tokens)
+    totals = {"nbytes": planned.nbytes(tokens), "disk_nbytes": planned.disk_nbytes(tokens), "auto_nbytes": exact}
     notes = [*planned.notes, *_overflow(planned, tokens)]
-    if as_json:
-        totals = {"nbytes": memory, "disk_nbytes": disk, "auto_nbytes": exact}
-        show_json({"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": notes})
-        return
+    return {"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": notes}
+
+
+def _show_report(report: dict[str, Any]) -> None:
     rows = [
         (
             *(str(layer["index"]), layer["kind"], layer["policy"]),
@@ -90,16 +106,16 @@ def plan(
             size(layer["disk_nbytes"]) if layer["disk_nbytes"] else "-",
             "; ".join(layer["notes"]),
         )
-        for layer in layers
+        for layer in report["layers"]
     ]
     show_table(("layer", "kind", "policy", "memory", "disk", "notes"), rows, numeric=(0, 3, 4))
-    known = "at least " if any(layer["nbytes"] is None for layer in layers) else ""
-    on_disk = f" and {size(disk)} on disk" if disk else ""
+    known = "at least " if any(layer["nbytes"] is None for layer in report["layers"]) else ""
+    on_disk = f" and {size(report['disk_nbytes'])} on disk" if report["disk_nbytes"] else ""
     show(
-        f"\n{planned.spec}, one row of {tokens:,} tokens: {known}{size(memory)} in memory{on_disk} "
-        f"(auto: {size(exact)})"
+        f"\n{report['spec']}, one row of {report['tokens']:,} tokens: {known}{size(report['nbytes'])} in memory"
+        f"{on_disk} (auto: {size(report['auto_nbytes'])})"
     )
-    for note in notes:
+    for note in report["notes"]:
         show(note)
 
 

@@ -1,6 +1,7 @@
 """Reads text files as people save them."""
 
 import codecs
+from collections.abc import Callable
 from pathlib import Path
 
 from .._errors import KVPluginsError
@@ -15,8 +16,11 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
 _CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` line ends and without a byte-order mark."""
+def read_text(path: Path, tell: Callable[[str], object] = lambda note: None) -> str:
+    """The text of a Unicode or Windows-1252 file, with `\\n` line ends and without a byte-order mark.
+
+    Nothing marks a file as Windows-1252, so `tell` gets a note when it is read as that.
+    """
     name = repr(str(path))
     try:
         with path.open("rb") as file:
@@ -37,6 +41,8 @@ def read_text(path: Path) -> str:
             f"{name} is binary, or text in an encoding other than {encoding.upper()}: line {line} has the byte "
             f"0x{data[error.start]:02x}. Save it as UTF-8 text."
         ) from error
+    if encoding == "windows-1252":
+        tell(f"{name} is not UTF-8, so it is read as Windows-1252.")
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise KVPluginsError(f"{name} is empty. Name a file with some text.")
@@ -50,4 +56,12 @@ def _encoding(data: bytes) -> str:
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
     if len(data) % 2 == 0 and max(even, odd) > max(20 * min(even, odd), min(len(data), 4096) // 20):
         return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    return "windows-1252" if _is_western(data) else "utf-8"
+
+
+def _is_western(data: bytes) -> bool:
+    """Almost any bytes decode as Windows-1252, so rule out damaged UTF-8 and the encodings of other scripts."""
+    as_utf8 = data.decode("utf-8", "ignore")
+    invalid = len(data) - len(as_utf8.encode())
+    beyond_ascii = len(data) - len(data.decode("ascii", "ignore"))
+    return invalid > beyond_ascii / 2 and beyond_ascii <= max(len(data) / 3, 3)
