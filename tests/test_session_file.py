@@ -99,7 +99,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(saved, monkeypatch)
         (lambda path: path.write_text("some notes, not a session"), "not a session file"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a kvplugins session"),
         (lambda path: path.unlink(), "no session file"),
-        (lambda path: rewrite(path, version="2"), "newer format version 2"),
+        (lambda path: rewrite(path, version="3"), "newer format version 3"),
         (lambda path: rewrite(path, spec="gone"), "Unknown cache policy 'gone'"),
         (lambda path: rewrite(path, spec="kivi(bits=4, group_size=2)"), "does not fit"),
     ],

@@ -3,24 +3,26 @@
 import hashlib
 import json
 import os
-import tempfile
+import stat
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
-from .. import _identity as identity
 from .._errors import KVPluginsError
+from .._identity.digests import digest
+from .._identity.value import Identity
+from . import model as model_format
+from . import paths
 
 FORMAT = "kvplugins-session"
-VERSION = 1
-AnyPath = str | os.PathLike[str]
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,21 @@ class Saved:
     tokens: Tensor
     cache: dict[str, Tensor]
     checkpoints: dict[int, dict[str, Tensor]]
+    identity: Identity
+    """Of the model that made the keys."""
+    version: int = VERSION
 
 
 def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digests = pool.map(identity.digest, [tensors[name] for name in names])
+        digests = pool.map(digest, [tensors[name] for name in names])
         listing = [[name, str(tensors[name].dtype), list(tensors[name].shape), d] for name, d in zip(names, digests)]
     fields = sorted([name, value] for name, value in metadata.items() if name != "checksum")
     return hashlib.sha256(json.dumps([fields, listing], separators=(",", ":")).encode()).hexdigest()
 
 
-def write(path: AnyPath, saved: Saved, model: Any) -> None:
+def write(path: Path, saved: Saved) -> None:
     tensors = {"tokens": saved.tokens} | {f"cache/{name}": x for name, x in saved.cache.items()}
     tensors |= {f"checkpoint/{at}/{name}": x for at, group in saved.checkpoints.items() for name, x in group.items()}
     tensors = _separate(tensors)
@@ -51,20 +56,15 @@ def write(path: AnyPath, saved: Saved, model: Any) -> None:
         "spec": saved.spec,
         "layers": json.dumps(saved.overrides),
         "checkpoints": json.dumps(sorted(saved.checkpoints)),
-        "config": json.dumps(identity.config_fields(model)),
-        "weights": identity.weights_fingerprint(model),
+        **model_format.describe(saved.identity),
     }
     metadata["checksum"] = checksum(metadata, tensors)
-    target = Path(path).expanduser().resolve()
     try:
-        if target.exists() and not target.is_file():
-            raise OSError("it is not a regular file")
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".kvplugins-") as folder:
-            save_file(tensors, draft := Path(folder, "session"), metadata)
-            draft.chmod(0o600)  # it holds the conversation
-            with draft.open("r+b") as written:
-                os.fsync(written.fileno())
-            draft.replace(target)
+        with paths.replacing(path) as draft:
+            if paths.is_utf8(draft):
+                save_file(tensors, draft, metadata)
+            else:
+                draft.write_bytes(save(tensors, metadata))
     except (OSError, SafetensorError) as error:
         raise KVPluginsError(
             f"Cannot save the session to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room."
@@ -82,29 +82,49 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return separate
 
 
-def read(path: AnyPath, model: Any) -> Saved:
-    name, source = repr(os.fspath(path)), Path(path).expanduser()
-    if not source.is_file():
-        raise KVPluginsError(f"There is no session file at {name}.")
-    try:
-        with safe_open(source, "pt") as opened:
-            metadata = opened.metadata() or {}
-            _check_format(name, metadata)
-            tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-    except OSError as error:
-        raise KVPluginsError(f"Cannot read the session file {name}: {error}.") from error
-    except (SafetensorError, RuntimeError, ValueError) as error:
-        raise KVPluginsError(f"{name} {_diagnose(source)}. Save the session again. ({error})") from error
+def read(path: Path, model: Any, identity: Identity) -> Saved:
+    """Read a file, and check that `model`, which has `identity`, is the one that made it."""
+    name = repr(os.fspath(path))
+    metadata, tensors = _contents(path, name)
     if metadata.get("checksum") != checksum(metadata, tensors):
         raise KVPluginsError(f"{name} was altered or corrupted: its checksum does not match. Save the session again.")
     try:
-        if reason := identity.difference(model, json.loads(metadata["config"]), metadata["weights"]):
+        if reason := model_format.difference(metadata, identity, model):
             raise KVPluginsError(f"{name} was saved with another model: {reason}. Load it with that model.")
         checkpoints = {int(at): _under(f"checkpoint/{at}/", tensors) for at in json.loads(metadata["checkpoints"])}
-        overrides = json.loads(metadata["layers"])
-        return Saved(metadata["spec"], overrides, tensors["tokens"], _under("cache/", tensors), checkpoints)
+        return Saved(
+            spec=metadata["spec"],
+            overrides=dict(json.loads(metadata["layers"])),
+            tokens=tensors["tokens"],
+            cache=_under("cache/", tensors),
+            checkpoints=checkpoints,
+            identity=replace(identity, autocast=model_format.autocast(metadata)),
+            version=int(metadata["version"]),
+        )
     except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise KVPluginsError(f"{name} is not a valid session file: {error!r}.") from error
+
+
+def _contents(path: Path, name: str) -> tuple[dict[str, str], dict[str, Tensor]]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise KVPluginsError(f"There is no session file at {name}: it is not a regular file.")
+        # safetensors would report any file that it may not read as missing.
+        with (
+            path.open("rb") as file,
+            safe_open(path if paths.is_utf8(path) else f"/dev/fd/{file.fileno()}", "pt") as opened,
+        ):
+            metadata = opened.metadata() or {}
+            _check_format(name, metadata)
+            return metadata, {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    except FileNotFoundError as error:
+        raise KVPluginsError(f"There is no session file at {name}.") from error
+    except OSError as error:
+        raise KVPluginsError(
+            f"Cannot read the session file {name}: {error}. Check its path and permissions."
+        ) from error
+    except (SafetensorError, RuntimeError, ValueError) as error:
+        raise KVPluginsError(f"{name} {_diagnose(path)}. Save the session again. ({error})") from error
 
 
 def _check_format(name: str, metadata: Mapping[str, str]) -> None:

@@ -1,8 +1,9 @@
 """A cache together with the tokens that it holds, and the ways back to an earlier point."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -13,15 +14,13 @@ from .._policy import Window
 from .._storage.engine import Engine
 from ..hf.cache import PluginCache
 from .checkpoint import Checkpoint
+from .matching import best_rows
 
 PADDING = -1
 MAX_CHECKPOINTS = 8
-
-
-def common_length(a: Tensor, b: Tensor) -> Tensor:
-    """For each pair of rows, how many leading tokens they share."""
-    length = min(a.shape[1], b.shape[1])
-    return (a[:, :length] == b[:, :length]).cumprod(1).sum(1)
+_SPARED_CHECKPOINTS = 3  # the latest: enough to edit the last prompt, or to redo its reply
+_SPARED_TOKENS = 64  # nor does a checkpoint so near the end go for its size
+_MAX_GROWTH = 1.5  # of the cache's keys and values, by those that only checkpoints hold
 
 
 class Prefix:
@@ -88,16 +87,26 @@ class Prefix:
             self.checkpoints[len(self)] = Checkpoint.of(self.cache)
             if len(self.checkpoints) > MAX_CHECKPOINTS:
                 del self.checkpoints[sorted(self.checkpoints)[1]]
+            self._thin_checkpoints()
+
+    def _thin_checkpoints(self) -> None:
+        """Drop older checkpoints, oldest first, while they keep too many evicted tokens alive."""
+        older = [at for at in sorted(self.checkpoints)[1:-_SPARED_CHECKPOINTS] if at < len(self) - _SPARED_TOKENS]
+        if not (older and self.checkpoints[len(self)].engines):
+            return
+        own = _allocations(part for _, part in self.cache.named_parts() if type(part) is Engine)
+        held = {at: _allocations(checkpoint.engines.values()) for at, checkpoint in self.checkpoints.items()}
+        limit = _MAX_GROWTH * storage_bytes(own)
+        for at in older:
+            if storage_bytes([*own, *chain.from_iterable(held.values())]) <= limit:
+                return
+            del self.checkpoints[at], held[at]
 
     def match(self, tokens: Tensor) -> tuple[Tensor, int]:
         """The held row that best matches each row of `tokens`, and how many columns match in all of them."""
         if not len(self):
             return torch.zeros(len(tokens), dtype=torch.long, device="cpu"), 0
-        lengths = torch.stack([common_length(self.tokens, row.unsqueeze(0)) for row in tokens])
-        common = int(lengths.amax(1).min())
-        if len(tokens) == len(self.tokens) and int(lengths.diagonal().min()) == common:
-            return torch.arange(len(tokens), device="cpu"), common
-        return lengths.argmax(1), common
+        return best_rows(self.tokens, tokens)
 
     def roll_back(self, length: int) -> None:
         """Go back to `length` tokens, or to the nearest checkpoint before."""
@@ -130,3 +139,7 @@ class Prefix:
     def _forget_after(self, length: int) -> None:
         self.tokens = self.tokens[:, :length]
         self.checkpoints = {at: checkpoint for at, checkpoint in self.checkpoints.items() if at <= length}
+
+
+def _allocations(engines: Iterable[Engine]) -> list[Tensor]:
+    return [x for engine in engines for on_disk in (False, True) for x in engine.allocations(on_disk)]

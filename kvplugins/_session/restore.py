@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
-from .._format.session import AnyPath, Saved
+from .._format.paths import AnyPath
+from .._format.session import Saved
 from ..hf.layers import layer_devices
 from .checkpoint import Checkpoint
 from .prefix import MAX_CHECKPOINTS, PADDING, Prefix

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +11,19 @@ from torch import Tensor
 
 from .._architecture import long_from
 from .._errors import KVPluginsError
+from .._format import paths
 from .._format import session as file
+from .._identity.reading import Reading
+from .._identity.value import Identity
 from .._plan import Plan
-from ..hf import build
+from ..hf import build, peft
 from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
 from ..hf.options import speculates
-from . import arguments
-from .prefix import PADDING, Prefix, common_length
+from . import arguments, served
+from .folders import with_usable_folders
+from .matching import common_length
+from .prefix import PADDING, Prefix
 from .restore import restore
 from .splits import Splits
 
@@ -27,25 +33,28 @@ _MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
 class Session:
     """A model with a cache that never computes a prefix twice. Takes the arguments of `make_cache`.
 
-    Always pass the whole sequence. A session serves one thread at a time; `fork` it for another.
+    Always pass the whole sequence. If the model has changed since the last call, the session starts again.
+    A session serves one thread at a time; `fork` it for another.
     """
 
     def __init__(self, model: Any, spec: str = "auto", **options: Any) -> None:
         if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
             raise KVPluginsError(f"A session needs a loaded model that can generate, not {type(model).__name__}.")
-        self._model: Any = model
-        self._plan = build.plan(model, spec, **options)
-        architecture = self._plan.architecture
-        obstacle = architecture.session_obstacle
-        if architecture.encoder_decoder:
-            obstacle = "it is an encoder-decoder, where equal decoder tokens do not mean equal content"
-        elif not (architecture.takes_cache or architecture.carrier):
-            obstacle = "it takes no cache, and no adapter knows how to carry its state"
-        if obstacle:
-            raise KVPluginsError(f"A session cannot serve {type(model).__name__}: {obstacle}. Call model.generate.")
-        carrier = architecture.carrier
-        self._prefix = Prefix(carrying_cache(self._plan, carrier) if carrier else build.build_cache(self._plan))
-        self._reused = 0
+        served.check_adapters(model)
+        self._given: Any = model
+        self._model = peft.without_wrappers(model)
+        self._spec, self._options = (
+            spec,
+            {name: copy.copy(x) if isinstance(x, dict) else x for name, x in options.items()},
+        )
+        self.reset()
+
+    def __copy__(self) -> "Session":
+        return self.fork()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._prefix.recover()
+        return vars(self) | {"_reading": None}  # it watches this process's tensors; a copy reads its own model anew
 
     @property
     def plan(self) -> Plan:
@@ -83,6 +92,7 @@ class Session:
         ids, mask = kwargs.pop("input_ids"), kwargs.pop("attention_mask", None)
         arguments.drop_blank_token_types(kwargs)
         kwargs["generation_config"] = generation_config
+        self._model.generation_config = self._given.generation_config  # as the generate of PEFT's wrapper does
         config = arguments.generation_config(self._model, kwargs)
         if self._plan.architecture.carrier and speculates(config, kwargs):
             raise KVPluginsError("This model's own state cannot take drafted tokens back. Drop the speculation.")
@@ -104,6 +114,8 @@ class Session:
                 prefix.mark()
         if self._is_long(prefix.tokens) and not self._is_long(tokens):  # the earlier keys may have the short rotation
             prefix.roll_back(0)
+        if sequences.shape[1] > ids.shape[1] + 1 and self._identify() != self._made_by:
+            prefix.roll_back(0)  # a callback changed the model between two steps
         if not isinstance(output, Tensor):
             output["cache"] = None  # it stays the session's
         return output
@@ -111,38 +123,98 @@ class Session:
     def fork(self) -> "Session":
         """An independent session at the same point, on the same model."""
         self._prefix.recover()
-        twin = copy.copy(self)
-        twin._prefix = self._prefix.fork()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _prefix=self._prefix.fork())
         return twin
 
+    def reset(self) -> None:
+        """Forget all tokens, and all that is known of the model. The session is then as a new one."""
+        self._start(None)
+        self._reading: Reading | None = None
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the session to one safetensors file, atomically."""
-        self._prefix.recover()
-        prefix = self._prefix
-        self._probe()
+        """Write the session to one safetensors file, atomically. It opens with the model as it made the keys."""
+        target, prefix = paths.checked(path), self._prefix
+        prefix.recover()
+        identity = self._identity_to_save()
         checkpoints = {at: checkpoint.to_tensors() for at, checkpoint in prefix.checkpoints.items()}
-        saved = file.Saved(self._plan.spec, self._plan.overrides, prefix.tokens, prefix.cache.state(), checkpoints)
-        file.write(path, saved, self._model)
+        plan = self._plan
+        file.write(
+            target, file.Saved(plan.spec, plan.overrides, prefix.tokens, prefix.cache.state(), checkpoints, identity)
+        )
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Any) -> "Session":
-        """Read a session that was saved with this model. It continues exactly as the saved one would."""
-        probe = cls(model)._probe()
-        saved = file.read(path, model)
+    def load(
+        cls, path: str | os.PathLike[str], model: Any, *, directory: str | os.PathLike[str] | None = None
+    ) -> "Session":
+        """Read a session that was saved with this model. It continues exactly as the saved one would.
+
+        `directory` replaces the folder that the file's spec names, if it names one.
+        """
+        source, blank = paths.checked(path), cls(model)
+        name, identity = repr(os.fspath(source)), blank._identify()
+        saved = file.read(source, model, identity)
         try:
+            saved = with_usable_folders(saved, name, directory)
             session = cls(model, saved.spec, layers=saved.overrides)
         except KVPluginsError as error:
-            raise KVPluginsError(
-                f"{os.fspath(path)!r} was saved with a policy that cannot be used here. {error}"
-            ) from error
-        restore(path, saved, session._prefix, model, probe)
+            raise KVPluginsError(f"{name} was saved with a policy that cannot be used here. {error}") from error
+        restore(source, saved, session._prefix, session._model, blank._probe())
+        session._reading, session._made_by = blank._reading, saved.identity
+        adapters = peft.configs(model)
+        if saved.version == 1 and (len(adapters) > 1 or (adapters and not identity.adapters)):
+            warnings.warn(
+                f"{name} has format version 1, which does not say which PEFT adapter was active. "
+                "Its tokens will be computed again.",
+                stacklevel=2,
+            )
+            session.reset()
         return session
+
+    def _start(self, identity: Identity | None) -> None:
+        """Plan for the model as it is now, and begin with an empty cache."""
+        plan = build.plan(self._model, self._spec, **self._options)
+        served.check_architecture(self._model, plan.architecture)
+        carrier = plan.architecture.carrier
+        self._prefix = Prefix(carrying_cache(plan, carrier) if carrier else build.build_cache(plan))
+        self._plan, self._reused = plan, 0
+        self._made_by = identity
+        """The model that made the keys. None until the first call."""
+
+    def _identify(self) -> Identity:
+        self._reading = self._reading.refreshed(self._model) if self._reading else Reading(self._model)
+        return self._reading.identity
+
+    def _follow_model(self) -> None:
+        """Start again unless the model is still the one that made the keys."""
+        served.check_adapters(self._given)
+        identity = self._identify()
+        if identity.training:
+            served.check_mode(self._model)
+        if identity != self._made_by or identity.is_random:
+            self._start(identity)
+
+    def _identity_to_save(self) -> Identity:
+        if self._made_by is None or not len(self._prefix):
+            return Reading(self._model).identity
+        if self._made_by.is_random:
+            raise KVPluginsError(
+                "These keys were made in training mode with dropout, so they cannot be reused. Call model.eval(), "
+                "give the session its tokens again, and then save it."
+            )
+        if self._reading and self._reading.missed_a_write(self._model):
+            raise KVPluginsError(
+                "A few numbers of a weight were written in a way that torch does not count, such as through .data, so "
+                "it is not known which weights made these keys. Call session.reset(), give the session its tokens "
+                "again, and then save it."
+            )
+        return self._made_by
 
     def _runner(self) -> Any:
         return on_our_cache(self._model) if self._plan.architecture.carrier else self._model
 
     def _probe(self) -> dict[str, Tensor] | None:
-        """The state after one token, if the model has its own. RWKV rescales its weights in its first forward, too."""
+        """The state after one token, if the model has its own."""
         if (carrier := self._plan.architecture.carrier) is None:
             return None
         cache = carrying_cache(self._plan, carrier)
@@ -154,9 +226,14 @@ class Session:
 
         Returns the tokens as the prefix would hold them.
         """
-        prefix, splits = self._prefix, Splits(self._plan.architecture, mask)
-        prefix.cache.check_attention_mask(mask)
-        prefix.cache.check_room(ids.shape[1])
+        splits = Splits(self._plan.architecture, mask)
+        self._prefix.cache.check_attention_mask(mask)
+        self._prefix.cache.check_room(ids.shape[1])
+        plan = self._plan
+        self._follow_model()
+        if self._plan is not plan:
+            splits = Splits(self._plan.architecture, mask)
+        prefix = self._prefix
         prefix.recover()
         tokens, held_is_long = _as_held(ids, mask), self._is_long(prefix.tokens)
         rows, common = prefix.match(tokens)

@@ -53,7 +53,7 @@ class Offloaded(kvplugins.Placement):
         if os.name != "posix":
             raise kvplugins.KVPluginsError("offloaded(to='disk') needs Linux or macOS. Use to='cpu' or kivi instead.")
         # Not the temporary folder, which is often memory.
-        directory = Path(self.directory or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        directory = Path(os.path.expanduser(self.directory or os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
         try:
             if self.directory is None:
                 directory.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,0 +1,59 @@
+"""Digests and samples of a tensor's contents. They are the same on every device."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+_ROW_WORDS = 1021  # a prime, so that these rows do not line up with those of a weight
+_CHUNK_ROWS = 128  # on a CPU, so that the second sum finds them in the processor's cache
+_GOLDEN = 0.6180339887498949
+
+
+def digest(tensor: Tensor) -> str:
+    """The SHA-256 of a tensor's bytes, in row-major order."""
+    return hashlib.sha256(as_bytes(tensor).cpu().numpy().data).hexdigest()
+
+
+def weight_digest(tensor: Tensor) -> str:
+    """A digest of the dtype, the shape and every number, at the speed of memory and with no copy off the device.
+
+    The bytes are laid out as a table of 64-bit integers, and only the sums of its rows and columns are hashed.
+    """
+    hashed = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    if not tensor.is_meta:
+        data = as_bytes(tensor)
+        whole = len(data) - len(data) % (8 * _ROW_WORDS)
+        if whole:
+            hashed.update(_sums(data[:whole]).cpu().numpy().data)
+        hashed.update(data[whole:].cpu().numpy().data)
+    return hashed.hexdigest()[:32]
+
+
+def _sums(data: Tensor) -> Tensor:
+    if data.storage_offset() % 8 or data.data_ptr() % 8:
+        data = data.clone()
+    table = data.view(torch.int64).view(-1, _ROW_WORDS)
+    chunks = table.split(_CHUNK_ROWS) if table.is_cpu else [table]
+    rows, columns = [], table.new_zeros(_ROW_WORDS)
+    for chunk in chunks:
+        rows.append(chunk.sum(1))
+        columns += chunk.sum(0)
+    return torch.cat([*rows, columns])
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's bytes in row-major order, uint8 `[bytes]`. It is a view if they lie so."""
+    flat = tensor.detach().flatten()
+    if not len(flat):
+        return flat.new_empty(0, dtype=torch.uint8)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def scattered(length: int, count: int) -> list[int]:
+    """Up to `count` indices below `length`. Evenly spaced ones might all fall in one column of a matrix."""
+    if length <= count:
+        return list(range(length))
+    return [int(index * _GOLDEN % 1 * length) for index in range(1, count + 1)]
