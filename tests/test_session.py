@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import kvplugins
-from kvplugins._session import splits
+from kvplugins._session import matching, splits
 from models import KINDS, SMALL_KIVI, build, close, generate, left_padded, long_rope_model, tiny, tokens
 
 OWN_STATE = ["rwkv", "xlstm", "minimax"]
@@ -218,6 +218,32 @@ def test_memory_stays_flat(name):
         ids = torch.cat([session.generate(ids, max_new_tokens=2, **GREEDY), tokens(2)], 1)
         sizes.append(session.nbytes)
     assert max(sizes[10:]) <= max(sizes[:10])
+
+
+def test_long_turns_on_a_sliding_model_stay_near_the_plan_and_the_last_prompt_can_be_edited():
+    model, ids = build("mistral", sliding_window=128, max_position_embeddings=2048), tokens(150)
+    session = kvplugins.Session(model)
+    for turn in range(7):
+        reply = session.generate(ids, max_new_tokens=2, **GREEDY)
+        assert session.nbytes < 3.5 * session.plan.nbytes(ids.shape[1])
+        ids = torch.cat([reply, tokens(150, seed=turn)], 1)
+    edited = torch.cat([reply[:, :-100], tokens(5)], 1)
+    close(session.logits(edited), fresh(model, edited))
+    assert session.reused == reply.shape[1] - 153
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_row_is_matched_with_the_best_held_row(seed):
+    torch.manual_seed(seed)
+    values = torch.tensor([-1, 1, 256])
+    held, wanted = values[torch.randint(3, (40, 6))], values[torch.randint(3, (40 if seed % 2 else 3, 4 + seed % 4))]
+    rows, common = matching.best_rows(held, wanted)
+
+    def shared(a, b):
+        return [*(x == y for x, y in zip(a.tolist(), b.tolist())), False].index(False)
+
+    assert common == min(max(shared(row, other) for other in held) for row in wanted)
+    assert all(shared(row, held[index]) >= common for row, index in zip(wanted, rows))
 
 
 def test_checkpoints_copy_only_what_cannot_be_cropped():

@@ -1,3 +1,4 @@
+import json
 import random
 
 import kvplugins_keynorm
@@ -100,6 +101,8 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(saved, monkeypatch)
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a kvplugins session"),
         (lambda path: path.unlink(), "no session file"),
         (lambda path: rewrite(path, version="3"), "newer format version 3"),
+        (lambda path: rewrite(path, model="[]"), "not a valid session file"),
+        (lambda path: rewrite(path, layers='{"0": 3}'), "cannot be used here"),
         (lambda path: rewrite(path, spec="gone"), "Unknown cache policy 'gone'"),
         (lambda path: rewrite(path, spec="kivi(bits=4, group_size=2)"), "does not fit"),
     ],
@@ -122,6 +125,23 @@ def test_a_bad_file_gets_an_error_that_says_which(saved, spoil, message):
 def test_another_model_is_refused(saved, model, message):
     with pytest.raises(kvplugins.KVPluginsError, match=f"another model.*{message}"):
         kvplugins.Session.load(saved, model())
+
+
+def test_another_release_may_rename_weights_but_not_move_them(saved):
+    with safe_open(saved, "pt") as opened:
+        model = json.loads(opened.metadata()["model"])
+    weights = {f"old.{name.replace('self_attn', 'attention')}": x for name, x in model["weights"].items()}
+    for buffer in model["derived"].values():  # as another machine might round them
+        buffer["numbers"] = [str(float(number) * (1 + 1e-7)) for number in buffer["numbers"]]
+    model |= {"weights": weights, "transformers": "5.0.0", "buffers": {"old.mask": "0"}}
+    rewrite(saved, model=json.dumps(model))
+    load(saved)
+
+    first, second = (f"old.model.layers.{layer}.attention.k_proj.weight" for layer in (0, 1))
+    weights[first], weights[second] = weights[second], weights[first]
+    rewrite(saved, model=json.dumps(model))
+    with pytest.raises(kvplugins.KVPluginsError, match="another model"):
+        load(saved)
 
 
 def test_fuzzed_bytes_are_refused(saved):

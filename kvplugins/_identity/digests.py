@@ -12,7 +12,7 @@ _GOLDEN = 0.6180339887498949
 
 def digest(tensor: Tensor) -> str:
     """The SHA-256 of a tensor's bytes, in row-major order."""
-    return hashlib.sha256(as_bytes(tensor).cpu().numpy().data).hexdigest()
+    return hashlib.sha256(_as_bytes(tensor).cpu().numpy().data).hexdigest()
 
 
 def weight_digest(tensor: Tensor) -> str:
@@ -22,7 +22,7 @@ def weight_digest(tensor: Tensor) -> str:
     """
     hashed = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
     if not tensor.is_meta:
-        data = as_bytes(tensor)
+        data = _as_bytes(tensor)
         whole = len(data) - len(data) % (8 * _ROW_WORDS)
         if whole:
             hashed.update(_sums(data[:whole]).cpu().numpy().data)
@@ -42,7 +42,7 @@ def _sums(data: Tensor) -> Tensor:
     return torch.cat([*rows, columns])
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
     """A tensor's bytes in row-major order, uint8 `[bytes]`. It is a view if they lie so."""
     flat = tensor.detach().flatten()
     if not len(flat):

@@ -90,7 +90,7 @@ def _signs(slot: Slot) -> object:
     tensor = slot.tensor
     if tensor.is_meta:
         return slot.name, tensor.dtype, tensor.shape, id(slot.offloaded)
-    parts = [(x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), sample(x.data)) for x in plain_tensors(tensor)]
+    parts = [(x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), sample(x)) for x in plain_tensors(tensor)]
     return None if tensor.is_inference() else tensor._version, *parts
 
 

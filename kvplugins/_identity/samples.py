@@ -8,21 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .digests import as_bytes, scattered
+from .digests import scattered
 
-SAMPLES = 8
+_RUNS = 4  # in each tensor; the cost is that of reaching a run, not of its length
+_RUN_BYTES = 32
 
 
 def sample(tensor: Tensor) -> bytes:
-    """Of one tensor, what `Sampler` reads."""
-    if tensor.is_meta:
+    """Of one tensor, the numbers that `Sampler` reads."""
+    if tensor.is_meta or not tensor.numel():
         return b""
-    return as_bytes(tensor)[_byte_offsets(tensor)].cpu().numpy().tobytes()
+    return _picked(tensor, _places(tensor)).cpu().numpy().tobytes()
 
 
-def _byte_offsets(tensor: Tensor) -> list[int]:
-    size = tensor.element_size()
-    return [index * size + byte for index in scattered(tensor.numel(), SAMPLES) for byte in range(size)]
+def _runs(tensor: Tensor) -> list[range]:
+    """The row-major indices of the samples."""
+    length = min(_RUN_BYTES // tensor.element_size(), tensor.numel())
+    return [range(start, start + length) for start in scattered(tensor.numel() - length + 1, _RUNS)]
+
+
+def _places(tensor: Tensor) -> tuple[Tensor, ...]:
+    indices = [index for run in _runs(tensor) for index in run]
+    return tuple(
+        torch.as_tensor(axis, device=tensor.device) for axis in np.unravel_index(indices, tensor.shape or (1,))
+    )
+
+
+def _picked(tensor: Tensor, places: tuple[Tensor, ...]) -> Tensor:
+    return torch.atleast_1d(tensor.data)[places].view(torch.uint8)
 
 
 class Sampler:
@@ -34,23 +47,22 @@ class Sampler:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         addresses: list[int] = []
-        self._elsewhere: dict[torch.device, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
+        self._indexed: dict[torch.device, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
-            if tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr():
-                start = tensor.data_ptr()
-                addresses += [start + offset for offset in _byte_offsets(tensor)]
+            if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _RUN_BYTES and tensor.data_ptr():
+                addresses += [tensor.data_ptr() + run.start * tensor.element_size() for run in _runs(tensor)]
             elif tensor.numel() and not tensor.is_meta:
-                places = torch.tensor(scattered(tensor.numel(), SAMPLES), device=tensor.device)
-                self._elsewhere[tensor.device].append((index, torch.unravel_index(places, tensor.shape or (1,))))
+                self._indexed[tensor.device].append((index, _places(tensor)))
         lowest, highest = min(addresses, default=0), max(addresses, default=0)
         self._offsets = np.array(addresses, dtype=np.intp) - lowest
-        # An array over all that lies between the samples. Nothing but those may be read from it.
-        interface = {"data": (lowest, True), "shape": (highest + 1 - lowest,), "typestr": "|u1", "version": 3}
-        self._memory = np.asarray(SimpleNamespace(__array_interface__=interface)) if addresses else None
+        # An array with a run at every address from the first sample to the last. Only the samples may be read.
+        layout = {"shape": (highest + 1 - lowest,), "strides": (1,), "typestr": f"|V{_RUN_BYTES}"}
+        memory = SimpleNamespace(__array_interface__={"data": (lowest, True), "version": 3, **layout})
+        self._memory = np.asarray(memory) if addresses else None
 
     def read(self, tensors: Sequence[Tensor]) -> list[bytes]:
-        found = [] if self._memory is None else [self._memory.take(self._offsets).tobytes()]
-        for wanted in self._elsewhere.values():  # one transfer for each device
-            picked = [torch.atleast_1d(tensors[index].data)[places].view(torch.uint8) for index, places in wanted]
+        found = [] if self._memory is None else [self._memory[self._offsets].tobytes()]
+        for wanted in self._indexed.values():  # one transfer for each device
+            picked = [_picked(tensors[index], places) for index, places in wanted]
             found.append(torch.cat(picked).cpu().numpy().tobytes())
         return found

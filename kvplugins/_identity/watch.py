@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import chain, compress
-from operator import attrgetter, getitem
+from operator import attrgetter, call, getitem
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..hf.survey import Survey, config_values, plain_tensors
 from .samples import Sampler
 
-_layout = attrgetter("nbytes", "dtype")
+_nbytes = attrgetter("nbytes")
 _version = attrgetter("_version")
 
 
@@ -62,6 +62,8 @@ class Watch:
             if self._read_modules(model, tables) != self._modules:
                 return False
             tensors = list(map(getitem, tables.tensors, self._keys))
+            if any([table[key] is not None for table, key in tables.unset]):  # noqa: C419
+                return False
             plain = self._plain(tensors)
             if self._read_tensors(tensors, plain) != self._tensors:
                 return False
@@ -75,8 +77,7 @@ class Watch:
     def _read_modules(self, model: Any, tables: _Tables) -> list[object]:
         return [
             list(map(id, chain.from_iterable(map(dict.values, tables.children)))),
-            [table[key] is None for table, key in tables.unset],
-            [list(map(read, [module() for module in modules])) for read, modules in self._settings],
+            [list(map(read, map(call, modules))) for read, modules in self._settings],
             config_values(model),
         ]
 
@@ -84,6 +85,6 @@ class Watch:
         return [
             list(map(Tensor.data_ptr, plain)),
             list(map(Tensor.is_contiguous, plain)),
-            list(map(_layout, plain)),
+            list(map(_nbytes, plain)),
             list(map(_version, compress(tensors, self._is_versioned))),
         ]

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,8 @@ _INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", 
 _INCIDENTAL |= {"output_attentions", "output_hidden_states", "bos_token_id", "eos_token_id", "pad_token_id"}
 # Children that stand for the module around them: under PEFT and under torch.compile.
 _TRANSPARENT = ("base_layer", "_orig_mod")
+_PLAIN = {bool, int, float, str, list, dict, type(None)}
+_CONFIG_DEPTH = 4
 
 
 class Slot(NamedTuple):
@@ -160,7 +163,8 @@ def _config_has_noise(module: nn.Module) -> bool:
 
 def drops_the_cache(model: Any) -> bool:
     """Under gradient checkpointing, layers in training mode ignore the cache that they are given."""
-    return bool(model.training and getattr(model, "is_gradient_checkpointing", False))
+    newer, older = "is_activation_checkpointing", "is_gradient_checkpointing"
+    return bool(model.training and (getattr(model, newer) if hasattr(model, newer) else getattr(model, older, False)))
 
 
 def plain_tensors(tensor: Any) -> list[Tensor]:
@@ -182,9 +186,22 @@ def config_fields(model: Any) -> dict[str, Any]:
     return dict(walk(json.loads(model.config.to_json_string(use_diff=False)), ""))
 
 
-def config_values(model: Any) -> list[dict[str, Any]]:
+def config_values(model: Any) -> dict[str, Any]:
     """What `config_fields` is made from, which is far quicker to get and to compare. Copy it to keep it."""
-    return [vars(config) for config in _configs(model.config)]
+    return _attributes(model.config, _CONFIG_DEPTH)
+
+
+def _attributes(holder: object, depth: int) -> dict[str, Any]:
+    """Inner configs and other objects are opened too, since they need not know how to compare themselves."""
+    attributes = dict(vars(holder))
+    for name, value in attributes.items():
+        if (
+            type(value) not in _PLAIN
+            and hasattr(value, "__dict__")
+            and not (callable(value) or isinstance(value, dict | Enum))
+        ):
+            attributes[name] = _attributes(value, depth - 1) if depth else None
+    return attributes
 
 
 def _configs(config: Any) -> Iterator[Any]:
