@@ -188,10 +188,9 @@ class Session:
     def _follow_model(self) -> None:
         """Start again unless the model is still the one that made the keys."""
         identity = self._identify()
-        if identity.training:
-            served.check_mode(self._model)
         if identity != self._made_by or identity.is_random:
             served.check_adapters(self._given)
+            served.check_mode(self._model)
             self._start(identity)
 
     def _identity_to_save(self) -> Identity:

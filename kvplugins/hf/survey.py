@@ -21,6 +21,7 @@ _INCIDENTAL |= {"output_attentions", "output_hidden_states", "bos_token_id", "eo
 _TRANSPARENT = ("base_layer", "_orig_mod")
 _PLAIN = {bool, int, float, str, list, dict, type(None)}
 _CONFIG_DEPTH = 4
+_CHECKPOINTING = "gradient_checkpointing"
 
 
 class Slot(NamedTuple):
@@ -80,6 +81,9 @@ def _visit(
         rates = _noise_rates(module)
         settings += rates
         found.is_random |= any(getattr(module, name) > 0 for name in rates) or _config_has_noise(module)
+        if hasattr(module, _CHECKPOINTING):
+            settings.append(_CHECKPOINTING)
+            found.setup.append(f"{path}{_CHECKPOINTING}={getattr(module, _CHECKPOINTING)}")
     _note_tensors(found, module, path, entries)
 
     children = {name: child for name, child in module._modules.items() if child is not None}
@@ -163,8 +167,7 @@ def _config_has_noise(module: nn.Module) -> bool:
 
 def drops_the_cache(model: Any) -> bool:
     """Under gradient checkpointing, layers in training mode ignore the cache that they are given."""
-    newer, older = "is_activation_checkpointing", "is_gradient_checkpointing"
-    return bool(model.training and (getattr(model, newer) if hasattr(model, newer) else getattr(model, older, False)))
+    return any(module.training and getattr(module, _CHECKPOINTING, False) for module in model.modules())
 
 
 def plain_tensors(tensor: Any) -> list[Tensor]:
