@@ -2,6 +2,7 @@
 
 import hashlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,12 +35,14 @@ def _sums(data: Tensor) -> Tensor:
     if data.storage_offset() % 8 or data.data_ptr() % 8:
         data = data.clone()
     table = data.view(torch.int64).view(-1, _ROW_WORDS)
-    chunks = table.split(_CHUNK_ROWS) if table.is_cpu else [table]
-    rows, columns = [], table.new_zeros(_ROW_WORDS)
-    for chunk in chunks:
-        rows.append(chunk.sum(1))
-        columns += chunk.sum(0)
-    return torch.cat([*rows, columns])
+    if not table.is_cpu:
+        return torch.cat([table.sum(1), table.sum(0)])
+    # NumPy, since waking torch's threads for each chunk is slow on a busy machine.
+    rows, columns = [], np.zeros(_ROW_WORDS, np.int64)
+    for chunk in table.split(_CHUNK_ROWS):
+        rows.append(chunk.numpy().sum(1))
+        columns += chunk.numpy().sum(0)
+    return torch.from_numpy(np.concatenate([*rows, columns]))
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
