@@ -97,6 +97,8 @@ def test_a_released_file_continues_as_it_did_in_the_release(name, kernels, insta
     monkeypatch.setenv("KVPLUGINS_KERNELS", kernels)
     for plugin in (attending, keynorm, pages):
         install(plugin)
+    if name == "score-kivi":  # the release evicted any block that had padding, with its real tokens; see below
+        monkeypatch.setattr("kvplugins._storage.keepers.block_means", lambda scores: scores.mean(3))
     attending.CALLS.clear()
     session = load(name, model_for(FILES[name].model))
     released = load_file(DATA / "sessions" / f"v1-{name}.logits.safetensors")["logits"]
@@ -106,6 +108,14 @@ def test_a_released_file_continues_as_it_did_in_the_release(name, kernels, insta
         assert session.reused == reused
     assert bool(attending.CALLS) == (name == "own-attend")
     assert (session.disk_nbytes > 0) == name.startswith("offloaded")
+
+
+def test_the_corrected_eviction_of_blocks_changes_only_a_padded_row(install):
+    install(keynorm)
+    session = load("score-kivi", model_for("llama"))
+    released = load_file(DATA / "sessions" / "v1-score-kivi.logits.safetensors")["logits"]
+    for (tokens, _), logits in zip(FILES["score-kivi"].calls(), released, strict=True):
+        close(session.logits(*tokens)[0], logits[0], TOLERANCE)
 
 
 @pytest.mark.parametrize(

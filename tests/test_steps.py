@@ -5,6 +5,7 @@ import itertools
 import sys
 from dataclasses import dataclass
 
+import peft
 import pytest
 
 import kvplugins
@@ -69,6 +70,14 @@ def test_a_first_step_that_fails_leaves_an_empty_cache(name, spec):
     with fail_in(model.lm_head), pytest.raises(KeyboardInterrupt):
         generate(model, tokens(9, rows=2, seed=3), cache=cache)
     close(generate(model, tokens(5), cache=cache).logits, generate(model, tokens(5), spec).logits)
+
+
+def test_a_peft_model_takes_a_failed_step_back():
+    model, ids = peft.get_peft_model(build("llama"), peft.LoraConfig(task_type="CAUSAL_LM")), tokens(29)
+    cache = model(ids[:, :20], cache=kvplugins.make_cache(model)).cache
+    with fail_in(model.lm_head), pytest.raises(KeyboardInterrupt):
+        model(ids[:, 20:], cache=cache)
+    close(model(ids[:, 20:], cache=cache).logits, model(ids, use_cache=False).logits[:, 20:])
 
 
 @pytest.mark.parametrize("wrong", [lambda view: 1 / 0, lambda view: view.positions[..., :1]])

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import kvplugins
+
 from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features, mask_of
+from ._subject import sealing
 
 
 @dataclass
@@ -17,6 +20,8 @@ class Answer:
     kv: tuple[Tensor, Tensor] | None = None
     others: dict[str, Tensor] = field(default_factory=dict)
     inputs: list[Tensor] = field(default_factory=list)
+    positions: Tensor | None = None
+    """Under a score and a codec, where the held tokens say they are from. The host's own mask goes by this."""
 
 
 def feed(
@@ -40,6 +45,8 @@ def feed(
         if "kv" in layer.parts:
             sides = zip(*(form.contents(row) for row in new))
             keys, values = (torch.stack(side).to(device).requires_grad_(grad) for side in sides)
+            if isinstance(layer.plan.retention, kvplugins.Retention) and sealing(layer.plan):
+                answer.positions = layer.parts["kv"].state().get("positions")
             answer.kv = cache.update(keys, values, index)
             answer.inputs[:0] = keys, values
         if "index" in layer.parts:

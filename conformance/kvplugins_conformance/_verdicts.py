@@ -67,7 +67,8 @@ def check_kv(
         if isinstance(layer.retention, kvplugins.Retention):
             most = layer.retention.budget + oracle.recorded
             expect(used - count <= most, "the tokens held", f"at most {most}", used - count)
-            heads = [_chosen(found[row, head], earlier, fresh, form, head) for head in range(HEADS)]
+            places = [[]] * HEADS if answer.positions is None else answer.positions[row].tolist()
+            heads = [_chosen(found[row, head], earlier, fresh, form, head, places[head]) for head in range(HEADS)]
         else:
             heads = [_oracle.held(earlier, layer.retention) + fresh] * HEADS
         for head, tokens in enumerate(heads):
@@ -84,10 +85,12 @@ def check_kv(
     return changed
 
 
-def _chosen(found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int) -> list[Token]:
-    """The tokens that a score kept, which must be in order, and real wherever the mask says so."""
+def _chosen(
+    found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int, positions: list[int]
+) -> list[Token]:
+    """The tokens that a score kept, which must be in order, and real unless the mask or their `positions` say not."""
     kept, real = len(found) - len(fresh), real_tokens(earlier)
-    padding = max(kept - len(real), 0)
+    padding = max(kept - len(real), sum(not earlier[position].real for position in positions))
     tokens = _nearest(found[padding:kept], real, form, head)
     places = {token: place for place, token in enumerate(real)}
     in_order = all(places[a] < places[b] for a, b in pairwise(tokens))

@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from .._errors import KVPluginsError
 from .._spec import PREFIX, parse
-from . import peft
+from . import prompt_learning
 
 SHIPPED = "kvplugins"
 """The key of `cache_config` for a spec that transformers must overlook where kvplugins is not imported."""
@@ -109,7 +109,7 @@ def _shipped(cache_config: Any) -> str | None:
 
 def _default_configs(model: Any) -> Iterator[Any]:
     """Where people put a default, by priority. transformers itself reads only the model's generation config."""
-    for owner in (peft.wrapper_of(model), model):
+    for owner in (prompt_learning.wrapper_of(model), model):
         yield getattr(owner, "generation_config", None)
     for name in ("language_model", "decoder"):
         yield getattr(getattr(model, name, None), "generation_config", None)

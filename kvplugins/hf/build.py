@@ -14,6 +14,7 @@ from .._planner import make_plan
 from .._registry import registry
 from .cache import PluginCache, PluginEncoderDecoderCache
 from .layers import first_description
+from .steps import guard_peft
 
 
 def describe(model: Any, max_tokens: int | None = None) -> Architecture:
@@ -64,6 +65,7 @@ def build_cache(plan: Plan) -> Any:
         raise KVPluginsError(
             "This model takes no cache: it keeps its own state, if any. Call it without one, or use kvplugins.Session."
         )
+    guard_peft()
     cache = PluginCache(plan)
     return PluginEncoderDecoderCache(cache) if plan.architecture.encoder_decoder else cache
 

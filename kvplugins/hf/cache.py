@@ -1,5 +1,6 @@
 """The `transformers.Cache` that models call. It translates their calls for the parts."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,6 @@ from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
 from .stack import LayerStack
-from .status import Status
 
 _EVERY_TOKEN = 2**31 - 1
 
@@ -89,10 +89,10 @@ class PluginCache(LayerStack, DynamicCache):
                 "this model's own config; if it is, the model needs an adapter (docs/writing-a-policy.md)."
             ) from None
 
-    def _changing(self, index: int) -> Status:
+    def _changing(self, index: int) -> AbstractContextManager[None]:
         """The context for a change of a layer's recurrent state or index streams."""
         self.layers[index].forget_drafts()
-        return self.status
+        return self.status.changing()
 
     def _next_kv(self, index: int) -> KVPart:
         count = len(self.layers)

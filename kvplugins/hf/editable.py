@@ -96,7 +96,7 @@ class EditableTokens:
             self._set_assigned(assigned)
             return
         self._set_assigned({})
-        with self.status:
+        with self.status.changing():
             if keys is None or values is None:
                 self.kv.crop(self.kv.seen)
             else:

@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from .._errors import KVPluginsError
-from . import peft
+from . import prompt_learning
 from .asked import asked_by, cache_argument, default_of, given_options
 from .cache import decoder_cache
 from .calls import Call, running
@@ -114,7 +114,7 @@ def _begin(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     is_ours = decoder_cache(given) is not None
     if is_ours and given_options(model, args, kwargs):
         raise KVPluginsError("cache_config cannot change a cache that is already made. Give its options to make_cache.")
-    if (is_ours or call.is_pending) and peft.replaces_cache(model):
+    if (is_ours or call.is_pending) and prompt_learning.replaces_cache(model):
         cause = "PEFT's prefix tuning puts a DynamicCache with its learned prefix in the place of any other cache"
         raise KVPluginsError(f"{cause}. Call generate without a cache.") if is_ours else call.refusal(cause)
     return call

@@ -12,7 +12,7 @@ from .._architecture import is_recurrent, long_from
 from .._errors import KVPluginsError
 from .._planner import make_plan
 from .._spec import parse
-from . import peft
+from . import prompt_learning
 from .asked import Asked, is_spec, without_spec
 from .build import build_cache, describe
 from .cache import PluginCache, decoder_cache
@@ -69,7 +69,7 @@ def _build(call: Call, asked: Asked, config: Any, model_kwargs: dict[str, Any]) 
     if config.is_assistant and call.outer:  # a draft model keeps its cache until the main model is done
         max_tokens += call.outer.max_tokens
     plan = make_plan(describe(call.model, max_tokens), asked.spec, asked.options)
-    gives_way = asked.is_auto and (call.refuses_cache or peft.replaces_cache(call.model))
+    gives_way = asked.is_auto and (call.refuses_cache or prompt_learning.replaces_cache(call.model))
     if plan.architecture.takes_cache and not gives_way:
         model_kwargs["cache"] = build_cache(plan)
     for asker in call.askers(asked.spec):
@@ -109,9 +109,9 @@ def _ready(
     config.use_cache = True  # some models' configs turn it off by default
     cache.check_whole()
     speculates = generation_mode == GenerationMode.ASSISTED_GENERATION
-    if virtual := peft.virtual_tokens(call.model):
+    if virtual := prompt_learning.virtual_tokens(call.model):
         is_warm, is_chunked = bool(cache.get_seq_length()), bool(config.prefill_chunk_size)
-        peft.check_virtual_tokens(is_warm, cache.is_compileable, is_chunked, speculates)
+        prompt_learning.check_virtual_tokens(is_warm, cache.is_compileable, is_chunked, speculates)
     cache.check_room(max_cache_length + virtual)
     encoder_decoder = cache.plan.architecture.encoder_decoder
     mask = model_kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask")

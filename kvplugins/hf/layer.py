@@ -74,7 +74,7 @@ class PluginLayer(EditableTokens):
         if self.drafts is not None:
             self.forget_drafts()
         self.status.check_whole()
-        with self.status:
+        with self.status.changing():
             result = self.parts["kv"].update(key_states, value_states)
         self.status.rows = key_states.shape[0]
         return result
@@ -89,14 +89,14 @@ class PluginLayer(EditableTokens):
     def take_back(self, tokens: int) -> None:
         """Crop, once that is known to work. Parts that the model never fed have nothing to take back."""
         self.forget_drafts()
-        with self.status:
+        with self.status.changing():
             for part in self.parts.values():
                 part.crop(tokens if part.seen else 0)
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, which are known to exist."""
         self.forget_drafts()
-        with self.status:
+        with self.status.changing():
             for part in self.parts.values():
                 part.select(rows)
 

@@ -142,7 +142,7 @@ class LayerStack:
 
     def reset(self) -> None:
         """Become a new cache: any batch size, dtype or device may follow."""
-        with self.status:
+        with self.status.changing():
             for layer in self.layers:
                 layer.reset()
             self.status.rows, self._real = -1, None
@@ -163,7 +163,7 @@ class LayerStack:
             layer.activate_past_recording(recurrent_states_to_keep)
 
     def stop_recording(self) -> None:
-        with self.status:
+        with self.status.changing():
             for layer in self.layers:
                 layer.record_past = False
 
@@ -187,7 +187,7 @@ class LayerStack:
                 "model did not hand it over. Call activate_past_recording() before feeding them, use the policy 'full' "
                 "on sliding layers, or use kvplugins.Session, which keeps checkpoints."
             )
-        with self.status:
+        with self.status.changing():
             for layer in self.layers:
                 if not layer.plan.layer.cross_attention:
                     layer.take_back(tokens)
@@ -207,7 +207,7 @@ class LayerStack:
                 f"Rows must be a non-empty list of indices below {self.status.rows}, not {rows.tolist()}."
             )
         rows = rows.long() % self.status.rows
-        with self.status:
+        with self.status.changing():
             for layer in self.layers:
                 layer.select(rows)
             if self._real is not None and len(self._real) == self.status.rows:
@@ -293,7 +293,7 @@ class LayerStack:
                 f"Cannot rewind from {self.get_seq_length()} to {seen} tokens. Pass an earlier length of this cache, "
                 "with what checkpoint() gave there."
             )
-        with self.status:
+        with self.status.changing():
             for at, part in parts.items():
                 if at in checkpoints or part.seen > seen:
                     part.rewind(seen, checkpoints.get(at, {}))

@@ -7,8 +7,6 @@ from .._errors import KVPluginsError, UnfinishedError
 
 @dataclass
 class Status:
-    """`with status:` goes round each change, and marks the cache as torn if an exception cuts that short."""
-
     rows: int = -1
     torn: bool = False
     """An exception left a part half changed."""
@@ -21,13 +19,10 @@ class Status:
     half_assigned: int = 0
     """How many layers have new keys and wait for values to match, or the reverse."""
 
-    def __enter__(self) -> None:
+    def changing(self) -> "_Change":
+        """Goes round each change, and marks the cache as torn if an exception cuts that short."""
         self.is_touched = True
-
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        is_refusal = isinstance(error, KVPluginsError) and not isinstance(error, UnfinishedError)
-        if kind is not None and not is_refusal:  # refusals come before anything changes
-            self.torn = True
+        return _Change(self)
 
     def check_whole(self) -> None:
         if self.torn or (self.interrupted and not self.is_stepping):
@@ -40,3 +35,20 @@ class Status:
                 "A layer's keys were assigned without values of the same batch, heads, tokens and device, or the "
                 "reverse. Assign both layer.keys and layer.values."
             )
+
+
+class _Change:
+    """A class of its own, since torch.compile can only enter a context that was made inside its graph."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        if kind is None:
+            return
+        is_refusal = issubclass(kind, KVPluginsError) and not issubclass(kind, UnfinishedError)
+        if not is_refusal:  # refusals come before anything changes
+            self._status.torn = True

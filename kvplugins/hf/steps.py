@@ -1,5 +1,6 @@
 """Makes a forward pass whole: after an exception, the cache is as it was before, or refuses to go on."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -11,12 +12,20 @@ from .._errors import KVPluginsError
 from .cache import PluginCache, decoder_cache
 
 
-def guard_steps(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the call of a model. The outermost call that is given one of our caches is its step."""
+def guard_peft() -> None:
+    """PEFT's wrappers call a model's `forward` and not the model, so they need a guard too, once PEFT is imported."""
+    for name in ("PeftModel", "PeftMixedModel"):
+        wrapper_class = getattr(sys.modules.get("peft"), name, None)
+        if wrapper_class is not None and "__call__" not in vars(wrapper_class):
+            wrapper_class.__call__ = guard_steps(wrapper_class.__call__, wrapper_class)
+
+
+def guard_steps(call: Callable[..., Any], owner: type = PreTrainedModel) -> Callable[..., Any]:
+    """Wrap the call that `owner` inherits. The outermost call that is given one of our caches is its step."""
 
     @wraps(call)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = super(PreTrainedModel, self).__call__  # looked up now, since tracers replace it
+        run = super(owner, self).__call__  # type: ignore[arg-type]  # looked up now, since tracers replace it
         if torch.compiler.is_compiling():
             return run(*args, **kwargs)
         for whole_cache in (kwargs.get("cache"), kwargs.get("past_key_values"), *args):
