@@ -92,7 +92,21 @@ def write_twice(layer):
     other[:, :, -3:] = 0
 
 
-IN_PLACE = [scale_keys, zero_a_slice, copy_through_views, write_through_data, write_twice]
+def write_after_assigning_the_other(layer):
+    keys, values = layer.keys, layer.values
+    layer.keys = keys * 2
+    values[:, :, 1:] = 0
+    layer.keys = keys  # which the assignment has left as they were
+
+
+IN_PLACE = [
+    write_after_assigning_the_other,
+    scale_keys,
+    zero_a_slice,
+    copy_through_views,
+    write_through_data,
+    write_twice,
+]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

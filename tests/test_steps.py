@@ -72,6 +72,18 @@ def test_a_first_step_that_fails_leaves_an_empty_cache(name, spec):
     close(generate(model, tokens(5), cache=cache).logits, generate(model, tokens(5), spec).logits)
 
 
+def test_a_step_in_which_a_hook_edited_the_cache_is_not_passed_off_as_undone():
+    model = build("llama")
+    cache = model(tokens(20), cache=kvplugins.make_cache(model)).cache
+
+    def steer(*_):
+        cache.layers[0].values.mul_(2)
+
+    with model.model.layers[0].register_forward_hook(steer), fail_in(model.lm_head), pytest.raises(KeyboardInterrupt):
+        model(tokens(9), cache=cache)
+    assert_refuses_until_reset(model, cache)
+
+
 def test_a_peft_model_takes_a_failed_step_back():
     model, ids = peft.get_peft_model(build("llama"), peft.LoraConfig(task_type="CAUSAL_LM")), tokens(29)
     cache = model(ids[:, :20], cache=kvplugins.make_cache(model)).cache

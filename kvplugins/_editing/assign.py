@@ -16,7 +16,6 @@ def assign(part: KVPart, new: Pair) -> None:
     A part that has evicted tokens keeps its length instead, and takes only as many as it holds.
     """
     old = part.read()
-    new = new[0].clone(), new[1].clone()  # they may be views of the storage
     unchanged = _unchanged(old, new)
     real, keeps_its_padding = _real_tokens(part, unchanged, new)
     is_edit = old is not None and unchanged is not None and old[0].shape == new[0].shape
@@ -34,6 +33,7 @@ def assign(part: KVPart, new: Pair) -> None:
     if (limit := part.max_length) is not None and new[0].shape[2] > limit:
         raise KVPluginsError(f"{new[0].shape[2]} tokens do not fit max_length={limit}. Raise max_length.")
 
+    new = new[0].clone(), new[1].clone()  # they may be views of what is about to be cropped
     # What stays as it was is not encoded again.
     kept = 0 if unchanged is None else int(unchanged.all(0).cumprod(0).sum())
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*new, *(old or ()))):
@@ -90,5 +90,5 @@ def _overwrite(part: KVPart, old: Pair, new: Pair) -> None:
         return
     if any(a.data_ptr() != b.data_ptr() for a, b in zip(old, part.read() or old)):
         raise KVPluginsError(f"{type(part).__name__} cannot be edited once it has evicted tokens. Use 'sliding'.")
-    for held, x in zip(old, new):
+    for held, x in zip(old, [x.clone() for x in new]):
         held.copy_(x)

@@ -158,6 +158,10 @@ class Chain:
         if front:
             self._tidy(0)
 
+    def adopt(self, entries: Entries) -> None:
+        """Hold `entries` themselves instead."""
+        self._hold(Piece.around(entries))
+
     def replace(self, entries: Entries) -> None:
         """Hold a copy of `entries` instead. On a full disk they stay in memory, and the next `reserve` says so."""
         piece = Piece.around(entries)

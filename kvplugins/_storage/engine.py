@@ -264,11 +264,16 @@ class Engine(KVPart):
         passed, new = store.length - self.held, {KEYS: keys, VALUES: values}
         before = {KEYS: stored.decoded("keys"), VALUES: stored.decoded("values")}
         after = {name: torch.cat([before[name][:, :, :passed], x], 2) for name, x in new.items()}
+        if self._is_lent:  # a tensor that was not replaced stays the storage, so that a write to it still counts
+            lent = {KEYS: held.decoded("keys"), VALUES: held.decoded("values")}
+            store.exact.adopt(
+                {name: before[name] if _is_same(x, lent[name]) else after[name] for name, x in new.items()}
+            )
+            return
         store.overwrite(before, after, self._usable(self._positions(store.length)))
         if self._first:
             columns = self._keeper.first_columns(self._first, self._seen, self.held, held.has_sinks)
             self._first = self._first if columns is None else self._first.with_tokens(new, columns)
-        self._is_lent = False
 
     def _take_back_loan(self) -> None:
         """Leave the storage that `read` handed out to its caller, with what was written to it so far."""
@@ -420,6 +425,10 @@ class Engine(KVPart):
     @property
     def disk_nbytes(self) -> int:
         return storage_bytes(self.allocations(on_disk=True))
+
+
+def _is_same(x: Tensor, stored: Tensor) -> bool:
+    return x.is_set_to(stored) and x.requires_grad == stored.requires_grad
 
 
 def _clone(x: Tensor | None) -> Tensor | None:

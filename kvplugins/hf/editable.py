@@ -72,6 +72,7 @@ class EditableTokens:
         return held[_ROLES.index(role)] if held else None
 
     def _get(self, role: str) -> Tensor | None:
+        self.status.only_appended = False
         if role in self._assigned:
             return self._assigned[role]
         if torch.compiler.is_compiling() or (isinstance(self.kv, Engine) and self.kv.lends_its_storage):
@@ -90,6 +91,7 @@ class EditableTokens:
     def _write(self, role: str, x: Tensor | None) -> None:
         """Take it as soon as the other role matches it."""
         assert self.kv is not None
+        self.status.only_appended = False
         assigned = self._assigned | {role: x}
         keys, values = (assigned[name] if name in assigned else self._stored(name) for name in _ROLES)
         if _extent(keys) != _extent(values):

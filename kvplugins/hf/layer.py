@@ -88,6 +88,7 @@ class PluginLayer(EditableTokens):
 
     def take_back(self, tokens: int) -> None:
         """Crop, once that is known to work. Parts that the model never fed have nothing to take back."""
+        self.status.only_appended = False
         self.forget_drafts()
         with self.status.changing():
             for part in self.parts.values():
@@ -95,6 +96,7 @@ class PluginLayer(EditableTokens):
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, which are known to exist."""
+        self.status.only_appended = False
         self.forget_drafts()
         with self.status.changing():
             for part in self.parts.values():

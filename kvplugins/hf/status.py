@@ -16,6 +16,8 @@ class Status:
     """That pass is still running."""
     is_touched: bool = False
     """That pass has changed something, or was given something to change."""
+    only_appended: bool = True
+    """That pass has done nothing that a crop would not undo. A hook may have edited a layer, for one."""
     half_assigned: int = 0
     """How many layers have new keys and wait for values to match, or the reverse."""
 

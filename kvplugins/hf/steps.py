@@ -42,7 +42,7 @@ def _step(cache: PluginCache, whole_cache: Any, run: Callable[[], Any]) -> Any:
     status.check_whole()
     was_empty, lengths = status.rows < 0, cache.lengths_to_return_to()
     # The mark comes first and is cleared last, so a second Ctrl-C can only make the cache refuse.
-    status.is_touched, status.interrupted = False, True
+    status.is_touched, status.only_appended, status.interrupted = False, True, True
     try:
         status.is_stepping = True
         output = run()
@@ -56,7 +56,7 @@ def _step(cache: PluginCache, whole_cache: Any, run: Callable[[], Any]) -> Any:
             if whole_cache is not cache:  # the next call may bring another input for the encoder
                 whole_cache.cross_attention_cache.reset()
                 whole_cache.is_updated.clear()
-        elif lengths is not None:
+        elif lengths is not None and status.only_appended:
             cache.try_to_return_to(lengths)
         raise
     status.is_stepping = status.interrupted = False
