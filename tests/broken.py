@@ -107,13 +107,13 @@ class ZeroesButKeepsTheLength(PagedKV):
 @caught_by("reset.stale")
 class ResetForgetsTheCodes(Quantized):
     def reset(self):
-        self.stale = self.state()["keys.blocks.codes"] if getattr(self, "_store", None) and self.blocks else None
+        self.stale = self.state()["keys.blocks.codes"] if getattr(self, "_history", None) and self.blocks else None
         super().reset()
 
     def update(self, keys, values):
         result = super().update(keys, values)
         if self.stale is not None and self.blocks:
-            self._store.sealed.pieces[0].stored["keys.codes"][:, :, :1] = self.stale[:, :, :1]
+            self._history.store.sealed.pieces[0].stored["keys.codes"][:, :, :1] = self.stale[:, :, :1]
         return result
 
 
@@ -167,9 +167,10 @@ class GivesValuesTheDtypeOfKeys(PagedKV):
 @caught_by("crop.sealed")
 class CropMissesSealedBlocks(Quantized):
     def crop(self, tokens):
-        missed = max(tokens - self._store.exact.length, 0) if self._store else 0
+        missed = max(tokens - self._history.store.exact.length, 0) if self._history else 0
         super().crop(tokens - missed)
-        self._seen -= missed
+        if missed:
+            self._history.seen -= missed
 
 
 @caught_by("crop.latest")
@@ -208,9 +209,9 @@ class CropForgetsTheTail(IndexStreams):
 @caught_by("rows.select")
 class MovesOnlyTheTail(Quantized):
     def select(self, rows):
-        unmoved = self._store.sealed.fork()
+        unmoved = self._history.store.sealed.fork()
         super().select(rows)
-        self._store.sealed = unmoved
+        self._history.store.sealed = unmoved
 
 
 @caught_by("rows.recorded")
@@ -400,7 +401,7 @@ class SeedsTheGlobalGenerator(Int8):
 @caught_by("state.read")
 class ReadsOnlyTheTail(Quantized):
     def read(self):
-        return tuple(self._store.exact.read().values()) if self._store else None
+        return tuple(self._history.store.exact.read().values()) if self._history else None
 
 
 @caught_by("layers.deep")

@@ -32,4 +32,4 @@ class Quantized(Engine):
 
     @property
     def blocks(self):
-        return self._store.blocks if self._store else 0
+        return self._history.store.blocks if self._history else 0

@@ -21,7 +21,7 @@ def bytes_of(*caches):
 
 
 def pieces(cache):
-    store = cache.layers[0].parts["kv"]._store
+    store = cache.layers[0].parts["kv"]._history.store
     return max(len(store.sealed.pieces), len(store.exact.pieces))
 
 

@@ -205,7 +205,7 @@ def test_ctrl_c_inside_the_cache_starts_again(monkeypatch):
     session = kvplugins.Session(model)
     session.logits(ids[:, :12])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("kvplugins._storage.engine.Engine._note_new_tokens", lambda *_: 1 / 0)
+        patch.setattr("kvplugins._storage.history.History.note_appended", lambda *_: 1 / 0)
         session.logits(ids)
     close(session.logits(ids), fresh(model, ids))
     assert session.reused == 0

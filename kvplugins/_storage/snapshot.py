@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._policy import Codec
 from . import coding
-from .entries import of_role, with_rows
+from .entries import KEYS, VALUES, Entries, of_role, with_rows
 from .first import FirstTokens, overlaid
 from .padding import Padding
 from .piece import Piece
@@ -50,6 +50,9 @@ class Snapshot:
         if role not in self._decoded:
             self._decoded[role] = self._decode(role)
         return self._decoded[role]
+
+    def tokens(self) -> Entries:
+        return {KEYS: self.decoded("keys"), VALUES: self.decoded("values")}
 
     def positions(self) -> Tensor | None:
         """int64 `[batch or 1, heads or 1, length]`: the position of each column. None if they are the latest ones."""

@@ -1,0 +1,233 @@
+"""The tokens of a layer together with their positions: which are held, and where each row begins."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._architecture import Layer
+from .._errors import KVPluginsError, UnfinishedError
+from .._format import layer as layer_format
+from .._policy import Codec, Placement, Retention, Window
+from .coding import sealable_blocks, sealing
+from .entries import KEYS, VALUES, Entries
+from .first import FirstTokens, first_count
+from .keepers import keeper_for
+from .padding import Padding
+from .piece import Piece, without
+from .scores import score_tokens
+from .snapshot import Snapshot
+from .store import Store
+
+
+class History:
+    """It starts empty, for tokens of the shapes, dtypes and device of `like`.
+
+    The `store` holds the tokens, the `keeper` chooses which stay, and `padding` and `first` know the rows' beginnings.
+    """
+
+    def __init__(
+        self,
+        like: Entries,
+        layer: Layer,
+        codec: Codec | None,
+        retention: Window | Retention,
+        placement: Placement | None,
+    ) -> None:
+        self._layer, self._codec, self._retention = layer, codec, retention
+        self._device = like[KEYS].device
+        self._first_count = first_count(codec, retention)
+        self.store = Store(like[KEYS], like[VALUES], layer, sealing(codec), placement)
+        self.keeper = keeper_for(retention)
+        self.seen = 0
+        self.first: FirstTokens | None = None
+        self._set_padding(Padding())
+
+    @property
+    def held(self) -> int:
+        return self.keeper.held(self.seen, self.store.length) if self.keeper.evicts else self.seen
+
+    def note_appended(self, tokens: Entries, count: int, real: Tensor | None) -> None:
+        """Give positions to the `count` tokens that the store has just got. `real` is False for their padding."""
+        if real is not None:
+            self._set_padding(self.padding.extended(self.seen, real.to(self._device)))
+        if self.first and self.seen < self.first.end and count:
+            self.first = self.first.with_tokens(tokens, self.first.positions - self.seen)
+        self.keeper.appended(self.seen, tokens[KEYS])
+        self.seen += count
+
+    def snapshot(self, length: int, exact: list[Piece] | None = None, with_sinks: bool = True) -> Snapshot:
+        """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already."""
+        store, keeper = self.store, self.keeper
+        exact = exact or store.exact.on_device() or [Piece.around(store.exact.read())]
+        sealed, skip = [], 0
+        if length > store.exact.length:
+            passed, skip = divmod(store.length - length, store.block_tokens)
+            sealed = without(store.sealed.on_device(), front=passed)
+        elif length < store.exact.length:
+            exact = without(exact, front=store.exact.length - length)
+        has_sinks = with_sinks and keeper.sinks > 0 and length < self.seen
+        first_columns = None
+        if self.first and (sealed or has_sinks):
+            first_columns = keeper.first_columns(self.first, self.seen, length, has_sinks)
+        return Snapshot(
+            codec=self._codec,
+            sites=store.sites,
+            sealed=sealed,
+            exact=exact,
+            skip=skip,
+            length=length,
+            seen=self.seen,
+            first=self.first,
+            first_columns=first_columns,
+            has_sinks=has_sinks,
+            chosen_positions=keeper.positions,
+            padding=self.padding,
+        )
+
+    def settle(self) -> None:
+        """Evict and seal."""
+        store, keeper = self.store, self.keeper
+        try:
+            if keeper.evicts:
+                keeper.evict_before_sealing(store, self.seen, self._score)
+            if store.codec and (blocks := sealable_blocks(store.codec, store.exact.length)):
+                self._seal(blocks)
+            if keeper.evicts:
+                keeper.evict_after_sealing(store, self.seen, self._score)
+        except KVPluginsError as error:
+            raise UnfinishedError(*error.args) from error
+
+    def take_back(self, tokens: int) -> None:
+        """Remove the latest tokens, but not all."""
+        store = self.store
+        if tokens <= store.exact.length:
+            store.exact.drop(back=tokens)
+        else:  # what survives of the block that is cut becomes exact tokens again
+            blocks, survivors = divmod(store.length - tokens, store.block_tokens)
+            rest = self.snapshot(store.length - blocks * store.block_tokens, with_sinks=False)
+            rest.sealed = without(rest.sealed, back=store.blocks - blocks - 1)
+            store.cut(blocks, {name: x[:, :, :survivors] for name, x in rest.tokens().items()})
+        self.seen -= tokens
+        self.keeper.cropped(tokens)
+        if self.padding.end > self.seen:
+            self._set_padding(self.padding.cropped(self.seen))
+
+    def overwrite(self, tokens: Entries, keeps_views: bool) -> None:
+        """Give the held tokens other numbers. With `keeps_views`, a tensor that is the storage itself stays that."""
+        store = self.store
+        held, before = self.snapshot(self.held), self.snapshot(store.length, with_sinks=False).tokens()
+        passed = store.length - self.held
+        after = {name: torch.cat([before[name][:, :, :passed], x], 2) for name, x in tokens.items()}
+        if keeps_views:
+            views = {name: before[name] for name, x in held.tokens().items() if _is_same(tokens[name], x)}
+            store.exact.adopt(after | views)
+            return
+        store.overwrite(before, after, self._usable(self._positions(store.length)))
+        if self.first:
+            columns = self.keeper.first_columns(self.first, self.seen, self.held, held.has_sinks)
+            if columns is not None:
+                self.first = self.first.with_tokens(tokens, columns)
+
+    def real_tokens(self) -> Tensor | None:
+        """Boolean `[batch, held tokens]`: False for padding, in any head. None if there never was any."""
+        if self.padding.real is None:
+            return None
+        positions = self.snapshot(self.held).positions()
+        if positions is None:
+            positions = self._positions(self.held)
+        return (self.padding.ranks(positions) >= 0).all(1)
+
+    def select(self, rows: Tensor) -> None:
+        self.store.select(rows.tolist())
+        self.keeper.select(rows)
+        self._set_first_tokens({name: x.index_select(0, rows.to(x.device)) for name, x in self._first_tokens.items()})
+        self._set_padding(self.padding.selected(rows))
+
+    def fork(self) -> "History":
+        """An independent history that shares the stored tokens, outside any autograd graph."""
+        twin = copy.copy(self)
+        twin.store, twin.keeper = self.store.fork(), copy.copy(self.keeper)
+        twin._set_first_tokens({name: x.detach() for name, x in self._first_tokens.items()})
+        return twin
+
+    def record(self) -> layer_format.Record:
+        """Copies, since forks may share the storage."""
+        return layer_format.Record(
+            seen=self.seen,
+            evicted_at=self.keeper.evicted_at,
+            sealed=self.store.sealed.copy() if self.store.codec else {},
+            exact=self.store.exact.copy(),
+            first={name: x.clone() for name, x in self._first_tokens.items()},
+            real=_clone(self.padding.real),
+            positions=_clone(self.keeper.positions),
+        )
+
+    def restore(self, record: layer_format.Record) -> None:
+        """Fill an empty history with copies, after checking that they fit it."""
+        store = self.store
+        layer_format.check(
+            record,
+            empty_blocks=store.sealed.read() if store.codec else {},
+            block_tokens=store.block_tokens,
+            first_tokens=self._first_count,
+            retention=self._retention,
+        )
+        store.exact.append(record.exact)
+        if record.blocks:
+            store.sealed.append(record.sealed)
+        self.seen = record.seen
+        self.keeper.restore(record.positions, record.evicted_at)
+        self._set_padding(Padding(_clone(record.real)))
+        self._set_first_tokens({name: x.clone() for name, x in record.first.items()})
+
+    def allocations(self, on_disk: bool) -> list[Tensor]:
+        found = [x for buffer in self.store.buffers() if buffer.on_disk == on_disk for x in buffer.tensors.values()]
+        if on_disk:
+            return found
+        small = [self.padding.real, self.keeper.positions, self.first.positions if self.first else None]
+        return [*found, *self._first_tokens.values(), *(x for x in small if x is not None)]
+
+    @property
+    def _first_tokens(self) -> Entries:
+        return self.first.tokens if self.first and self.first.tokens else {}
+
+    def _set_first_tokens(self, tokens: Entries) -> None:
+        if self.first and tokens:
+            self.first = replace(self.first, tokens=tokens)
+
+    def _set_padding(self, padding: Padding) -> None:
+        self.padding = padding
+        if self._first_count:
+            self.first = FirstTokens.under(padding, self._first_count, self._device, self._first_tokens or None)
+
+    def _score(self, rule: Retention, positions: Tensor) -> Tensor:
+        stored = self.snapshot(positions.shape[2]).tokens()
+        return score_tokens(rule, self._layer, stored[KEYS], stored[VALUES], self.padding.ranks(positions.long()))
+
+    def _seal(self, blocks: int) -> None:
+        store = self.store
+        beginnings_end = self.first.end if self.first else self.padding.end
+        usable = None
+        if self.keeper.positions is not None or self.seen - store.exact.length < beginnings_end:
+            usable = self._usable(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
+        store.seal(blocks, usable)
+
+    def _positions(self, count: int) -> Tensor:
+        """`[batch or 1, heads or 1, count]`: those of the latest stored tokens."""
+        if (chosen := self.keeper.positions) is not None:
+            return chosen.narrow(2, chosen.shape[2] - count, count).long()
+        return torch.arange(self.seen - count, self.seen, device=self._device).view(1, 1, -1)
+
+    def _usable(self, positions: Tensor) -> Tensor:
+        """Which of these tokens may shape an encoding: those that are neither padding nor first tokens."""
+        return self.padding.ranks(positions) >= self._first_count
+
+
+def _is_same(x: Tensor, stored: Tensor) -> bool:
+    return x.is_set_to(stored) and x.requires_grad == stored.requires_grad
+
+
+def _clone(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.clone()
