@@ -113,6 +113,16 @@ def detach(cache):
         layer.keys, layer.values = layer.keys.detach(), layer.values.detach()
 
 
+def detach_in_place(cache):
+    for layer in cache.layers:
+        layer.keys.detach_(), layer.values.detach_()
+
+
+def hook(cache):
+    for layer in cache.layers:
+        layer.values.register_hook(lambda gradient: 5 * gradient)
+
+
 def scale(cache):
     cache.layers[0].values = cache.layers[0].values * 3
 
@@ -135,6 +145,34 @@ def test_gradients_are_stocks_under_exact_policies(name, spec, between):
     ours = gradient(kvplugins.make_cache(config, spec), name, between)
     stock = gradient(transformers.DynamicCache(config=config), name, between)
     assert (ours - stock).norm() < 1e-4 * stock.norm()
+
+
+@pytest.mark.parametrize("spec", ["auto", "offloaded", "static(max_length=40)"])
+@pytest.mark.parametrize("steered", [False, True])
+def test_a_cache_that_was_filled_without_grad_can_be_trained(spec, steered):
+    model, gradients = tiny("llama"), []
+    for cache in (kvplugins.make_cache(model, spec), transformers.DynamicCache()):
+        model(tokens(20), cache=cache)
+        trained = torch.ones(16, requires_grad=True) if steered else cache.layers[1].values.requires_grad_()
+        with torch.enable_grad():
+            if steered:
+                cache.layers[1].values[:, :, -3:] += trained
+            gradients += torch.autograd.grad(model(tokens(3), cache=cache).logits.square().sum(), trained)
+    close(*gradients, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "between"),
+    [("llama", spec, detach_in_place) for spec in ("auto", "offloaded", "static(max_length=40)")]
+    + [(name, "auto", hook) for name in ("llama", "gemma3_text")],
+)
+def test_what_is_done_to_the_graph_in_place_counts(name, spec, between):
+    test_gradients_are_stocks_under_exact_policies(name, spec, between)
+
+
+def test_a_hook_on_a_copy_is_refused():
+    with pytest.raises(kvplugins.KVPluginsError, match="register_hook would not reach"):
+        gradient(kvplugins.make_cache(tiny("llama"), "offloaded"), between=hook)
 
 
 def test_a_codec_says_that_it_stops_gradients():

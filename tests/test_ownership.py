@@ -99,6 +99,14 @@ def write_after_assigning_the_other(layer):
     layer.keys = keys  # which the assignment has left as they were
 
 
+def write_through_a_flat_view(layer):
+    layer.values.reshape(-1)[::2] = 0
+
+
+def apply_a_function(layer):
+    layer.values.apply_(lambda number: -number)
+
+
 IN_PLACE = [
     write_after_assigning_the_other,
     scale_keys,
@@ -110,7 +118,9 @@ IN_PLACE = [
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("change", [keep_first, prune, lengthen, *IN_PLACE])
+@pytest.mark.parametrize(
+    "change", [keep_first, prune, lengthen, write_through_a_flat_view, apply_a_function, *IN_PLACE]
+)
 @pytest.mark.parametrize("spec", SPECS)
 def test_assignments_and_writes_give_stocks_logits(spec, change, mode):
     with mode():
@@ -213,6 +223,37 @@ def test_keys_without_their_values_stop_the_cache_until_those_come():
         layer.values = layer.values[:, :, :20]
     expected.crop(-10)
     assert step(cache).equal(step(expected))
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize(
+    "between",
+    [lambda cache: cache.crop(-20), lambda cache: cache.crop(0), lambda cache: cache.activate_past_recording()],
+)
+def test_a_tensor_that_was_read_still_takes_writes_after_a_crop(spec, between):
+    logits = []
+    for cache in (warm(spec), warm(None)):
+        values = cache.layers[0].values
+        between(cache)
+        values[:, :, 1:].zero_()
+        assert cache.layers[0].values.shape[2] == cache.get_seq_length()
+        logits.append(step(cache))
+    close(*logits, 0.2 if "kivi" in spec else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "read"),
+    [("mamba2", "auto", lambda layer: layer.conv_states[0]), ("mistral", EXACT[2], lambda layer: layer.values)],
+)
+def test_an_edit_that_a_crop_would_undo_is_refused(name, spec, read):
+    cache = warm(spec, name)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    step(cache, name)
+    with pytest.raises(kvplugins.KVPluginsError, match="stop_recording"):
+        (earlier := read(cache.layers[0])).zero_()
+    cache.crop(-2)
+    with pytest.raises(kvplugins.KVPluginsError, match="Read it again"):
+        earlier.zero_()
 
 
 def test_a_write_through_numpy_is_refused_where_it_would_be_lost():

@@ -288,3 +288,28 @@ def test_a_copy_does_not_adopt_keys_of_an_earlier_model():
     keys(model).weight.data.mul_(2)
     for twin in (session.fork(), copy.deepcopy(session)):
         expect(twin, model, 16, reused=0)
+
+
+def test_a_change_that_a_callback_makes_and_undoes_is_noticed():
+    model, ids = build("llama"), tokens(10)
+    session, weight = kvplugins.Session(model), model.model.layers[0].self_attn.v_proj.weight
+
+    def flip(so_far, scores):
+        if so_far.shape[1] in (11, 13):
+            weight.neg_()
+        return scores
+
+    ids = session.generate(ids, max_new_tokens=6, eos_token_id=None, logits_processor=[flip])
+    close(session.logits(ids), model(ids, use_cache=False).logits[:, -1])
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"), [("llama", "is_causal", False), ("gemma3_text", "use_bidirectional_attention", True)]
+)
+def test_bidirectional_attention_is_refused(name, field, value):
+    model = build(name)
+    session = kvplugins.Session(model)
+    session.logits(tokens(5))
+    setattr(model.config, field, value)
+    with pytest.raises(kvplugins.KVPluginsError, match="how its input is split"):
+        session.logits(tokens(9))

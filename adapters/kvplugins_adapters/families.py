@@ -116,7 +116,8 @@ class Positions(_Family):
             architecture = change_layers(architecture, lambda layer: {"can_evict": False})
         if {config.model_type, decoder.model_type} & _CANNOT_PREALLOCATE:
             architecture = change_layers(architecture, lambda layer: {"can_preallocate": False})
-        if decoder.model_type in _CANNOT_CONTINUE:
+        both_ways = getattr(decoder, "use_bidirectional_attention", None) in (True, "all")
+        if decoder.model_type in _CANNOT_CONTINUE or both_ways or getattr(decoder, "is_causal", True) is False:
             architecture = replace(architecture, session_obstacle="its results depend on how its input is split")
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)

@@ -1,6 +1,5 @@
 """Makes a key/value part hold other tokens, through the operations that every part has."""
 
-import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
@@ -36,7 +35,7 @@ def assign(part: KVPart, new: Pair) -> None:
     new = new[0].clone(), new[1].clone()  # they may be views of what is about to be cropped
     # What stays as it was is not encoded again.
     kept = 0 if unchanged is None else int(unchanged.all(0).cumprod(0).sum())
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*new, *(old or ()))):
+    if any(x.requires_grad for x in (*new, *(old or ()))):
         kept = 0  # equal numbers may have another graph
     if not part.can_crop(part.seen - kept):
         kept = 0

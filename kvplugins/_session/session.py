@@ -27,6 +27,7 @@ from .prefix import PADDING, Prefix
 from .restore import restore
 from .splits import Splits
 
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _MIN_SHARED_TOKENS = 4  # fewer do not pay for a forward pass of their own
 
 
@@ -105,6 +106,7 @@ class Session:
         tokens, prefix = self._approach(ids, mask, closely=branches), self._prefix
         # Branches grow on a copy, and the session stays at their common prompt.
         cache = copy.deepcopy(prefix.cache) if branches else prefix.cache
+        changes = self._watch_between_steps(kwargs)
         with prefix.doing("feeding"):
             output = self._runner().generate(input_ids=ids, attention_mask=mask, cache=cache, **kwargs)
             sequences = output if isinstance(output, Tensor) else output.sequences
@@ -114,8 +116,8 @@ class Session:
                 prefix.mark()
         if self._is_long(prefix.tokens) and not self._is_long(tokens):  # the earlier keys may have the short rotation
             prefix.roll_back(0)
-        if sequences.shape[1] > ids.shape[1] + 1 and self._identify() != self._made_by:
-            prefix.roll_back(0)  # a callback changed the model between two steps
+        if sequences.shape[1] > ids.shape[1] + 1 and (any(changes) or self._identify() != self._made_by):
+            prefix.roll_back(0)  # the model changed between two steps
         if not isinstance(output, Tensor):
             output["cache"] = None  # it stays the session's
         return output
@@ -192,6 +194,18 @@ class Session:
             served.check_adapters(self._given)
             served.check_mode(self._model)
             self._start(identity)
+
+    def _watch_between_steps(self, kwargs: dict[str, Any]) -> list[bool]:
+        """A caller's callback may change the model and change it back. The list will say so for each step."""
+        changes: list[bool] = []
+
+        def note_change(ids: Tensor, *args: Any, **others: Any) -> Tensor:
+            changes.append(self._identify() != self._made_by)
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        if any(kwargs.get(name) for name in _CALLBACKS):  # stopping criteria run last, just before the next forward
+            kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), note_change]
+        return changes
 
     def _identity_to_save(self) -> Identity:
         if self._made_by is None or not len(self._prefix):

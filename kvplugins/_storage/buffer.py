@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._errors import KVPluginsError
 from .._policy import Placement
 from . import transfer
 from .entries import Entries, count_of
@@ -51,7 +52,9 @@ class Buffer:
         self.tensors = tensors
         self.rows = len(next(iter(tensors.values())))
         self.capacity = self.filled = count_of(tensors)
-        self.in_graph = any(x.requires_grad for x in tensors.values())
+        self._in_graph = any(x.requires_grad for x in tensors.values())
+        self.is_lent = False
+        """Whether a caller has the tensors themselves, and may do anything to them. No fork shares those."""
         self.placement: Placement | None = None
         self.link: transfer.Link | None = None
         self.is_shared = False
@@ -77,10 +80,23 @@ class Buffer:
         return self.capacity - self.filled if self._process is _process else 0
 
     @property
+    def in_graph(self) -> bool:
+        """Whether autograd tracks the tensors."""
+        return any(x.requires_grad for x in self.tensors.values()) if self.is_lent else self._in_graph
+
+    @property
     def on_disk(self) -> bool:
         return self.placement is not None and self.placement.on_disk
 
     def view(self, start: int, length: int) -> Entries:
+        if self.is_lent:
+            if any(x.shape[2] != self.capacity or len(x) != self.rows for x in self.tensors.values()):
+                raise KVPluginsError(
+                    "A layer's keys or values were resized in place, as by setting their .data. Call cache.reset(), "
+                    "and assign layer.keys and layer.values instead."
+                )
+            if length == self.capacity:  # the very tensors, so that hooks on them and their gradients count
+                return dict(self.tensors)
         return {name: x.narrow(2, start, length) for name, x in self.tensors.items()}
 
     def write(self, entries: Entries, count: int) -> None:

@@ -45,17 +45,30 @@ class Chain:
         """Whether autograd tracks the entries. They are one piece then."""
         return bool(self.pieces) and self.pieces[0].buffer.in_graph
 
+    @property
+    def is_lent(self) -> bool:
+        """Whether a caller may write to the entries. They are one piece then, which the next append leaves to it."""
+        return bool(self.pieces) and self.pieces[0].buffer.is_lent
+
     def fork(self) -> "Chain":
         """An independent chain that shares the pieces, outside any autograd graph."""
         twin = copy.copy(self)
         twin.pieces, twin._open, twin._fetched = [], None, None
+        if self.is_lent:
+            twin.replace({name: x.detach() for name, x in self.read().items()})
+            return twin
         for piece in filter(lambda piece: piece.length, self.pieces):
             piece.buffer.is_shared = True
-            if piece.buffer.in_graph:
-                piece = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
-                piece.buffer.is_shared = True
-            twin.pieces.append(piece)
+            twin.pieces.append(_detached(piece) if piece.buffer.in_graph else piece)
         return twin
+
+    def lend(self, entries: Entries | None = None) -> None:
+        """Hold `entries` themselves, or dense copies of the present ones, as tensors that a caller may write to."""
+        if entries is None:
+            with torch.inference_mode(False), torch.set_grad_enabled(self.in_graph):  # looking must not cut the graph
+                entries = self.copy()
+        self._hold(Piece.around(entries))
+        self.pieces[0].buffer.is_lent = True
 
     # Reading
 
@@ -92,7 +105,8 @@ class Chain:
         self._promised = count
         if count <= self._room() or (self.in_graph and torch.is_grad_enabled()):
             return
-        first = 0 if self.in_graph else self._short_end()  # without grad, the old entries leave the graph too
+        # Without grad, the old entries leave the graph too.
+        first = 0 if self.in_graph or self.is_lent else self._short_end()
         self._reopen(first, count)
         self._tidy(first - 1)
         self._limit_pieces()
@@ -105,11 +119,6 @@ class Chain:
         first = self.pieces[0]
         if len(self.pieces) > 1 or first.rows is not None or first.buffer.is_shared or count > self._room():
             self._reopen(0, count)
-
-    def move(self) -> None:
-        """Go on in a new buffer, so that writes through views of the old ones no longer reach this chain."""
-        if self.length:
-            self._reopen(0, 0)
 
     def append(self, entries: Entries) -> None:
         count = count_of(entries)
@@ -158,10 +167,6 @@ class Chain:
         if front:
             self._tidy(0)
 
-    def adopt(self, entries: Entries) -> None:
-        """Hold `entries` themselves instead."""
-        self._hold(Piece.around(entries))
-
     def replace(self, entries: Entries) -> None:
         """Hold a copy of `entries` instead. On a full disk they stay in memory, and the next `reserve` says so."""
         piece = Piece.around(entries)
@@ -172,6 +177,8 @@ class Chain:
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows. Repeated ones share what is stored so far."""
+        if self.is_lent:
+            self._reopen(0, 0)
         self._nothing = {name: x.new_empty((len(rows), *x.shape[1:])) for name, x in self._nothing.items()}
         self.pieces = [piece.selected(rows) for piece in self.pieces]
         self._fetched = None
@@ -189,10 +196,7 @@ class Chain:
     def _leave_graph_without_grad(self) -> None:
         """A change under `no_grad` cuts the entries off from their gradients, as it does in a stock cache."""
         if self.in_graph and not torch.is_grad_enabled():
-            (piece,) = self.pieces
-            detached = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
-            detached.buffer.is_shared = True  # with the graph, which may have saved it
-            self.pieces, self._open = [detached], None
+            self.pieces, self._open = [_detached(piece) for piece in self.pieces], None
 
     def _hold(self, piece: Piece) -> None:
         self.pieces, self.length, self._open, self._fetched = [piece], piece.length, piece.buffer, None
@@ -218,7 +222,7 @@ class Chain:
 
     def _tidy(self, index: int) -> None:
         """Copy a piece out of its buffer if much of that is unused."""
-        if index < 0:
+        if index < 0 or self.is_lent:
             return
         piece = self.pieces[index]
         buffer, is_last = piece.buffer, index == len(self.pieces) - 1
@@ -242,6 +246,14 @@ class Chain:
                 sizes = [piece.length * piece.used_rows for piece in self.pieces[:-1]]
                 at = min(range(len(sizes) - 1), key=lambda index: sizes[index] + sizes[index + 1])
                 self.pieces[at : at + 2] = [merged(self.pieces[at : at + 2], self._home, room=None)]
+
+
+def _detached(piece: Piece) -> Piece:
+    """The same memory, outside the graph."""
+    detached = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
+    detached.buffer.is_lent = piece.buffer.is_lent
+    detached.buffer.is_shared = not piece.buffer.is_lent
+    return detached
 
 
 def _fetch(piece: Piece) -> dict[str, Any]:

@@ -46,12 +46,15 @@ class Engine(KVPart):
         self._reader = Reader(self._layer, self._codec)
         self._marks: Tensor | None = None
         self._recording = False
-        self._is_lent = False
-        """Whether `read` has handed out the storage itself, which the caller may write to."""
 
     @property
     def seen(self) -> int:
         return self._history.seen if self._history else 0
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the layer computes, once it has tokens."""
+        return self._traits.device if self._traits else None
 
     @property
     def held(self) -> int:
@@ -66,7 +69,6 @@ class Engine(KVPart):
         if self._history is None:
             return
         store = self._history.store
-        self._take_back_loan()
         if store.codec and self._placement:
             exact = self._history.keeper.left_to_seal(store, store.exact.length + tokens)
             store.sealed.reserve(sealable_blocks(store.codec, exact))
@@ -99,7 +101,7 @@ class Engine(KVPart):
 
     def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
         """Store new tokens, and return all exact pieces."""
-        needs_preparing = self._is_lent or self._placement or self._reader.wants_joined_blocks or not count
+        needs_preparing = self._placement or self._reader.wants_joined_blocks or not count
         if not needs_preparing and (exact := store.exact.extend_in_place(tokens, count)):
             return exact
         self.reserve(count)
@@ -131,28 +133,20 @@ class Engine(KVPart):
 
     @property
     def lends_its_storage(self) -> bool:
-        """Whether `read` gives the storage itself, so that a write takes effect until the next step or copy."""
+        """Whether `read` gives the storage itself, so that a write takes effect until the next step."""
         has_sinks = isinstance(self._retention, Window) and self._retention.sinks > 0
         return not (sealing(self._codec) or has_sinks or self._placement)
 
     def read(self) -> tuple[Tensor, Tensor] | None:
         if (history := self._history) is None:
             return None
-        if self.lends_its_storage and not self._is_lent:
-            with torch.set_grad_enabled(history.store.exact.in_graph):  # looking must not cut the graph
-                history.store.exact.join()
-            self._is_lent = True
+        if self.lends_its_storage and not history.store.exact.is_lent:
+            history.lend()
         held = history.snapshot(history.held)
         keys, values = held.decoded("keys"), held.decoded("values")
-        if self._is_lent or held.sealed:
+        if self.lends_its_storage or held.sealed:
             return keys, values
         return keys.clone(), values.clone()
-
-    def _take_back_loan(self) -> None:
-        """Leave the storage that `read` handed out to its caller, with what was written to it so far."""
-        if self._is_lent and self._history:
-            self._history.store.exact.move()
-            self._is_lent = False
 
     @property
     def depends_on_padding(self) -> bool:
@@ -167,7 +161,7 @@ class Engine(KVPart):
     def overwrite(self, keys: Tensor, values: Tensor) -> None:
         """Give the held tokens other numbers of the same dtypes. Only the blocks that change are encoded again."""
         assert self._history is not None
-        self._history.overwrite({KEYS: keys, VALUES: values}, keeps_views=self._is_lent)
+        self._history.overwrite({KEYS: keys, VALUES: values})
 
     # Going back
 
@@ -206,7 +200,6 @@ class Engine(KVPart):
 
     def select(self, rows: Tensor) -> None:
         if self._history and self._traits:
-            self._take_back_loan()
             self._history.select(rows)
             self._traits = self._traits._replace(batch=len(rows))
 
@@ -216,7 +209,6 @@ class Engine(KVPart):
         vars(twin).update(vars(self))
         twin._reader = copy.copy(self._reader)
         twin._history = self._history.fork() if self._history else None
-        twin._take_back_loan()
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
@@ -226,7 +218,7 @@ class Engine(KVPart):
         return {
             "choices": (self._layer, self._codec, self._retention, self._placement),
             "state": {name: x.detach() for name, x in self.state().items()},
-            "device": self._traits.device if self._traits else None,
+            "device": self.device,
             "recording": self._recording,
         }
 

@@ -114,21 +114,31 @@ class History:
         if self.padding.end > self.seen:
             self._set_padding(self.padding.cropped(self.seen))
 
-    def overwrite(self, tokens: Entries, keeps_views: bool) -> None:
-        """Give the held tokens other numbers. With `keeps_views`, a tensor that is the storage itself stays that."""
+    def overwrite(self, tokens: Entries) -> None:
+        """Give the held tokens other numbers. A lent tensor that is among them stays the storage."""
         store = self.store
         held, before = self.snapshot(self.held), self.snapshot(store.length, with_sinks=False).tokens()
         passed = store.length - self.held
         after = {name: torch.cat([before[name][:, :, :passed], x], 2) for name, x in tokens.items()}
-        if keeps_views:
+        if store.exact.is_lent:
             views = {name: before[name] for name, x in held.tokens().items() if _is_same(tokens[name], x)}
-            store.exact.adopt(after | views)
+            store.exact.lend(after | views)
             return
         store.overwrite(before, after, self._usable(self._positions(store.length)))
         if self.first:
             columns = self.keeper.first_columns(self.first, self.seen, self.held, held.has_sinks)
             if columns is not None:
                 self.first = self.first.with_tokens(tokens, columns)
+
+    def lend(self) -> None:
+        """Make the exact tokens tensors that a caller may write to."""
+        exact = self.store.exact
+        if exact.in_graph and not self.keeper.evicts:
+            (piece,) = exact.pieces
+            if piece.length == piece.buffer.capacity and piece.rows is None and not piece.buffer.is_shared:
+                exact.lend(piece.buffer.tensors)  # as in a stock layer, a hook on them sees the last pass too
+                return
+        exact.lend()
 
     def real_tokens(self) -> Tensor | None:
         """Boolean `[batch, held tokens]`: False for padding, in any head. None if there never was any."""
@@ -226,7 +236,7 @@ class History:
 
 
 def _is_same(x: Tensor, stored: Tensor) -> bool:
-    return x.is_set_to(stored) and x.requires_grad == stored.requires_grad
+    return x is stored or (x.is_set_to(stored) and not (x.requires_grad or stored.requires_grad))
 
 
 def _clone(x: Tensor | None) -> Tensor | None:

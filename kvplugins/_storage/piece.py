@@ -29,7 +29,9 @@ class Piece:
     @property
     def stored(self) -> Entries:
         """Views of the stored rows, where they lie."""
-        if self.buffer.in_graph:  # a view that was made under no_grad would cut the gradients of later calls
+        if (
+            self.buffer.is_lent or self.buffer.in_graph
+        ):  # a view that was made under no_grad would cut the gradients of later calls
             return self.buffer.view(self.start, self.length)
         if self._stored is None:
             self._stored = self.buffer.view(self.start, self.length)

@@ -14,6 +14,7 @@ from .._editing.watched import Draft
 from .._errors import KVPluginsError
 from .._parts import KVPart
 from .._plan import LayerPlan
+from .._policy import Retention
 from .._storage.engine import Engine
 from .status import Status
 
@@ -29,6 +30,7 @@ class EditableTokens:
         self.drafts: WeakValueDictionary[object, Draft] | None = None
         """The copies of its tensors that were handed out since the layer last changed, and that report writes."""
         self._assigned: dict[str, Tensor | None] = {}
+        self._recording = False
 
     @property
     def kv(self) -> KVPart | None:
@@ -57,6 +59,18 @@ class EditableTokens:
                 draft.on_write = None
             self.drafts = None
 
+    def keep_drafts_that_fit(self, cropped: int) -> None:
+        """After a crop. Writes through earlier copies still count where it is clear what they mean, or are refused."""
+        kv, drafts = self.kv, self.drafts
+        if drafts is None:
+            return
+        is_prefix = kv is not None and kv.held == kv.seen
+        is_unchanged = not cropped and not isinstance(self.plan.retention, Retention)
+        for name, draft in list(drafts.items()):
+            if not (is_unchanged or (is_prefix and name in _ROLES)):
+                draft.on_write = _refuse_after_crop
+                drafts[object()] = drafts.pop(name)
+
     def _watched(self, name: object, read: Callable[[], Tensor | None], write: Callable[[Tensor], None]) -> Any:
         """A copy of what `read` gives, which calls `write` when it is written to."""
         if self.drafts is None:
@@ -77,7 +91,15 @@ class EditableTokens:
             return self._assigned[role]
         if torch.compiler.is_compiling() or (isinstance(self.kv, Engine) and self.kv.lends_its_storage):
             return self._stored(role)
-        return self._watched(role, partial(self._stored, role), partial(self._write, role))
+        watched = self._watched(role, partial(self._stored, role), partial(self._write_draft, role))
+        return None if watched is None else self._without_cropped(watched)
+
+    def _without_cropped(self, draft: Tensor) -> Tensor:
+        assert self.kv is not None
+        return draft if draft.shape[2] <= self.kv.held else draft[:, :, : self.kv.held]
+
+    def _write_draft(self, role: str, draft: Tensor) -> None:
+        self._write(role, self._without_cropped(draft))
 
     def _set(self, role: str, x: Tensor | None) -> None:
         if self.kv is None:
@@ -98,12 +120,23 @@ class EditableTokens:
             self._set_assigned(assigned)
             return
         self._set_assigned({})
+        if not isinstance(self.kv, Engine) and self.kv.held < self.kv.seen:
+            self._refuse_while_recording()
         with self.status.changing():
             if keys is None or values is None:
                 self.kv.crop(self.kv.seen)
             else:
-                assign(self.kv, (keys, values))
+                # A stock layer holds what it is given, graph and all, even if it is given it under no_grad.
+                with torch.set_grad_enabled(keys.requires_grad or values.requires_grad):
+                    assign(self.kv, (keys, values))
                 self.status.rows = len(keys)
+
+    def _refuse_while_recording(self) -> None:
+        if self._recording:
+            raise KVPluginsError(
+                "This layer is recording its past, which an edit would not reach, so a crop would undo the edit. "
+                "Call cache.stop_recording() first."
+            )
 
     def _set_assigned(self, assigned: dict[str, Tensor | None]) -> None:
         self.status.half_assigned += bool(assigned) - bool(self._assigned)
@@ -129,6 +162,7 @@ class EditableState(EditableTokens):
             held = read(slot)
             if held is None or not isinstance(x, Tensor) or held.shape != x.shape:
                 raise KVPluginsError(f"{kind}_states[{slot}] can only become a tensor of the shape that it has.")
+            self._refuse_while_recording()
             held.copy_(x)
 
         def replace(slot: int, x: Tensor) -> Tensor:
@@ -141,6 +175,10 @@ class EditableState(EditableTokens):
             return self._watched((kind, slot), partial(read, slot), partial(write, slot))
 
         return _Slots({slot: watched(slot) for slot in used or [0]}, replace)
+
+
+def _refuse_after_crop(draft: Tensor) -> None:
+    raise KVPluginsError("This tensor was read before the layer was cropped. Read it again, and write to that.")
 
 
 def _extent(x: Tensor | None) -> object:

@@ -29,7 +29,6 @@ class PluginLayer(EditableTokens):
         compileable = {policy.part for policy in plan.parts if policy.compileable}
         self.is_compileable = compileable == set(parts)
         self.recurrent_states_to_keep = 0
-        self._recording = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.plan.policy})"
@@ -55,9 +54,9 @@ class PluginLayer(EditableTokens):
     def record_past(self, recording: bool) -> None:
         if recording != self._recording:
             self._recording = recording
-            self.forget_drafts()
             for part in self.parts.values():
                 part.start_recording() if recording else part.stop_recording()
+            self.keep_drafts_that_fit(0)
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = 0, **kwargs: Any) -> None:
         self.record_past = True
@@ -89,10 +88,13 @@ class PluginLayer(EditableTokens):
     def take_back(self, tokens: int) -> None:
         """Crop, once that is known to work. Parts that the model never fed have nothing to take back."""
         self.status.only_appended = False
-        self.forget_drafts()
         with self.status.changing():
             for part in self.parts.values():
                 part.crop(tokens if part.seen else 0)
+        if self.get_seq_length():
+            self.keep_drafts_that_fit(tokens)
+        else:
+            self.forget_drafts()
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, which are known to exist."""

@@ -265,10 +265,10 @@ class LayerStack:
                 f"cache.to takes a device that this machine has, not {device!r:.80}. For another dtype, convert the "
                 "model and fill a new cache."
             ) from error
-        state = self.state()
-        if self._placed or any(x.ndim and x.device != device for x in state.values()):
+        self.check_whole()
+        if any(_devices(part) - {device} for _, part in self.named_parts()):
             real, recording = self._real, [(layer.record_past, layer.recurrent_states_to_keep) for layer in self.layers]
-            self.load_state(state, dict.fromkeys(range(len(self.layers)), device))
+            self.load_state(self.state(), dict.fromkeys(range(len(self.layers)), device))
             self._real = None if real is None else real.to(device)
             for layer, (was_recording, states) in zip(self.layers, recording):
                 if was_recording:
@@ -320,6 +320,12 @@ class LayerStack:
             self._real = self._real[:, :seen]
         if not seen:
             self.status.rows = -1
+
+
+def _devices(part: Part) -> set[torch.device]:
+    if isinstance(part, Engine):
+        return {part.device} if part.device else set()
+    return {x.device for x in part.state().values() if x.ndim}
 
 
 def by_part(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
