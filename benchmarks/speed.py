@@ -39,10 +39,10 @@ def short(options):
 
 
 def prefill(options):
-    """2,000 tokens, float32; the median of 24 rounds, each in another order"""
+    """2,000 tokens, float32; the median of 12 rounds, which take every order twice"""
     model = load(torch.float32, options.device)
-    ids, times = random_ids(model, 2000), {name: [] for name in [DYNAMIC, *OURS]}
-    for order in permutations(times):
+    ids, times = random_ids(model, 2000), {name: [] for name in (DYNAMIC, "auto", "kivi")}
+    for order in 2 * list(permutations(times)):
         for name in order:
             times[name].append(measure.seconds(model.device, feed, model, maker(model, name)(2000), ids, None, 2000))
     for name in times:
