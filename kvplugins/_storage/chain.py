@@ -57,7 +57,7 @@ class Chain:
         if self.is_lent:
             twin.replace({name: x.detach() for name, x in self.read().items()})
             return twin
-        if 0 < self.length < 2 * self._short and not (self.in_graph or self._home.placement):
+        if 0 < self.length <= self._short and not (self.in_graph or self._home.placement):
             twin.pieces = [merged(self.pieces, self._home, room=None)]  # sharing would keep as much room alive
             return twin
         for piece in filter(lambda piece: piece.length, self.pieces):
