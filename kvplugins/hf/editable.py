@@ -59,6 +59,11 @@ class EditableTokens:
                 draft.on_write = None
             self.drafts = None
 
+    def _forget_draft(self, name: object) -> None:
+        """The same for one tensor, which is being replaced."""
+        if self.drafts is not None and (draft := self.drafts.pop(name, None)):
+            draft.on_write = None
+
     def keep_drafts_that_fit(self, cropped: int) -> None:
         """After a crop. Writes through earlier copies still count where it is clear what they mean, or are refused."""
         kv, drafts = self.kv, self.drafts
@@ -106,8 +111,7 @@ class EditableTokens:
             raise KVPluginsError(f"Layer {self.plan.layer.index} is {self.plan.layer.kind}, and has no {role}.")
         if not (x is None or (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point())):
             raise KVPluginsError(f"layer.{role} must be None or a floating-point tensor, [batch, heads, tokens, dim].")
-        if self.drafts is not None and (draft := self.drafts.pop(role, None)):
-            draft.on_write = None
+        self._forget_draft(role)
         self._write(role, x)
 
     def _write(self, role: str, x: Tensor | None) -> None:
@@ -167,8 +171,7 @@ class EditableState(EditableTokens):
 
         def replace(slot: int, x: Tensor) -> Tensor:
             write(slot, x)
-            if self.drafts is not None and (draft := self.drafts.pop((kind, slot), None)):
-                draft.on_write = None
+            self._forget_draft((kind, slot))
             return watched(slot)
 
         def watched(slot: int) -> Any:
