@@ -8,6 +8,7 @@ from ._errors import KVPluginsError
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
 from ._policy import Attention, Codec, PartPolicy, Placement, Policy, Retention, Segment, Site, Stored, View, Window
 from ._registry import hookimpl, installed_policies
+from ._rotation import Rotation
 from .hf.patches import install as _install
 
 _install()  # before the imports below, so that an unsupported transformers gets a clear error
@@ -32,6 +33,7 @@ __all__ = [
     "Placement",
     "Policy",
     "Retention",
+    "Rotation",
     "Segment",
     "Session",
     "Site",

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ._rotation import Rotation
+
 PartName = Literal["kv", "index", "state"]
 
 
@@ -50,6 +52,8 @@ class Layer:
     """What a codec must understand to attend here: any of `softcap` and `sink_logits`."""
     position_bias: bool = False
     """Whether attention adds a bias for the positions that the mask covers, so that those must be the true ones."""
+    rotation: Rotation | None = None
+    """How its keys and queries are turned by position. None if that is unknown, or is not one fixed rotation."""
     cross_attention: bool = False
     """The layer caches another input, such as an image. It stays exact and is never cropped."""
     scan: Literal["resumes", "stepwise", "restarts"] = "resumes"
