@@ -6,9 +6,23 @@ After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
 from ._architecture import Adapter, Architecture, Carrier, Layer
 from ._errors import KVPluginsError
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
-from ._policy import Attention, Codec, PartPolicy, Placement, Policy, Retention, Segment, Site, Stored, View, Window
+from ._policy import (
+    Attention,
+    Codec,
+    PartPolicy,
+    Placement,
+    Policy,
+    Retention,
+    Score,
+    Segment,
+    Selection,
+    Site,
+    Stored,
+    Window,
+)
 from ._registry import hookimpl, installed_policies
 from ._rotation import Rotation
+from ._view import View
 from .hf.patches import install as _install
 
 _install()  # before the imports below, so that an unsupported transformers gets a clear error
@@ -34,7 +48,9 @@ __all__ = [
     "Policy",
     "Retention",
     "Rotation",
+    "Score",
     "Segment",
+    "Selection",
     "Session",
     "Site",
     "StatePart",

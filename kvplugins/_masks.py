@@ -3,10 +3,31 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ._architecture import Layer
 from ._errors import KVPluginsError
+from ._eviction.declarations import is_uniform
+from ._eviction.schedule import interval
 from ._plan import LayerPlan, uses_engine
-from ._policy import PartPolicy, Window
+from ._policy import PartPolicy, Retention, Score, Window
 from ._storage.coding import sealing
+
+
+def host_masks(layer: Layer) -> bool:
+    """Whether the host sees the layer's attention, and can give it a mask."""
+    return layer.fusable and layer.host_attends
+
+
+def takes_no_padding(plan: LayerPlan) -> bool:
+    """Whether padding would stay where only a mask of the host's could hide it, and there can be none."""
+    return _is_not_right_aligned(plan) and not host_masks(plan.layer)
+
+
+def _is_not_right_aligned(plan: LayerPlan) -> bool:
+    """Whether a row may hold fewer tokens than the model's mask expects there."""
+    rule = plan.retention
+    if isinstance(rule, Score) and (rule.keep or not is_uniform(rule)):
+        return True
+    return isinstance(rule, Retention) and sealing(plan.codec) is not None
 
 
 def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
@@ -25,7 +46,7 @@ def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
     windows = {}
     for peers in kinds.values():
         is_even = all(_extent(plan) == _extent(peers[0]) for plan in peers)
-        if is_even and not any(plan.layer.position_bias and _skips_tokens(plan) for plan in peers):
+        if is_even and not any(map(_needs_true_positions, peers)):
             continue
         widest = _covering(peers)
         for plan in peers:
@@ -41,6 +62,12 @@ def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
                 )
             windows[plan.layer.index] = widest
     return windows
+
+
+def _needs_true_positions(plan: LayerPlan) -> bool:
+    if plan.selection or (plan.layer.position_bias and _skips_tokens(plan)):
+        return True
+    return isinstance(plan.retention, Score) and _is_not_right_aligned(plan) and host_masks(plan.layer)
 
 
 def _skips_tokens(plan: LayerPlan) -> bool:
@@ -66,7 +93,7 @@ def _obstacle(plan: LayerPlan, covered: Window) -> str | None:
         return None
     if not uses_engine(plan):
         return "the host cannot make the mask of a whole part"
-    if not (plan.layer.fusable and plan.layer.host_attends):
+    if not host_masks(plan.layer):
         return "this model's attention does not let the host make a mask for each layer"
     return None
 
@@ -87,5 +114,7 @@ def _extent(plan: LayerPlan) -> object:
     """What decides how many tokens a layer returns."""
     if isinstance(plan.retention, Window):
         return plan.retention.held, _fixed(plan)
-    codec = sealing(plan.codec)
-    return "score", plan.retention and plan.retention.budget, codec and (codec.block_tokens, codec.residual)
+    rule, codec = plan.retention, sealing(plan.codec)
+    if isinstance(rule, Score):
+        return rule.keep, rule.budget, interval(rule), rule.window + rule.sinks, is_uniform(rule) or plan.layer.index
+    return "score", rule and rule.budget, codec and (codec.block_tokens, codec.residual)

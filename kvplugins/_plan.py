@@ -7,7 +7,8 @@ from typing import Any
 from ._architecture import Architecture, Layer, PartName
 from ._errors import KVPluginsError
 from ._parts import IndexPart, KVPart, Part, StatePart
-from ._policy import Codec, PartPolicy, Placement, Retention, Window
+from ._policy import Codec, PartPolicy, Placement, Retention, Selection, Window
+from ._storage.choices import Choices, Depth
 from ._storage.engine import Engine
 from ._storage.estimate import estimate_bytes
 
@@ -25,7 +26,10 @@ class LayerPlan:
     codec: Codec | None = None
     retention: Window | Retention | None = None
     """Which keys and values stay. None if the layer has none."""
+    selection: Selection | None = None
     placement: Placement | None = None
+    peers: tuple[int, ...] = ()
+    """Under a `Score`: the layers that it serves, among which `per_layer` shares the tokens."""
     parts: tuple[PartPolicy, ...] = ()
     """The policies that bring whole parts."""
 
@@ -37,7 +41,7 @@ class LayerPlan:
     @property
     def exact(self) -> bool:
         """Whether the model computes what it would without a cache."""
-        return not self.tolerance and self.retention in (None, Window(), Window(self.layer.window))
+        return not (self.tolerance or self.selection) and self.retention in (None, Window(), Window(self.layer.window))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +82,16 @@ def uses_engine(plan: LayerPlan) -> bool:
     return plan.retention is not None and all(policy.part != "kv" for policy in plan.parts)
 
 
+def _choices(plan: LayerPlan) -> Choices:
+    depth = Depth(plan.peers.index(plan.layer.index), len(plan.peers)) if plan.peers else Depth()
+    return Choices(plan.layer, plan.codec, plan.retention or Window(), plan.placement, plan.selection, depth)
+
+
 def layer_bytes(plan: LayerPlan, tokens: int) -> tuple[int | None, int]:
     """Estimate a layer's bytes in memory (None if unknown) and on disk."""
     memory = disk = 0
     if uses_engine(plan) and not plan.layer.cross_attention:
-        memory, disk = estimate_bytes(plan.layer, plan.codec, plan.retention or Window(), plan.placement, tokens)
+        memory, disk = estimate_bytes(_choices(plan), tokens)
     for policy in plan.parts:
         if (size := policy.nbytes(plan.layer, tokens)) is None:
             return None, disk
@@ -94,7 +103,7 @@ def build_parts(plan: LayerPlan) -> dict[PartName, Any]:
     """Make the empty parts of a layer."""
     parts: dict[PartName, Part] = {}
     if uses_engine(plan):
-        parts["kv"] = Engine(plan.layer, plan.codec, plan.retention or Window(), plan.placement)
+        parts["kv"] = Engine(_choices(plan))
     for policy in plan.parts:
         parts[policy.part] = policy.build(plan.layer)
         contract = _CONTRACTS[policy.part] if plan.layer.parts else Part  # a model's own state is no layer's part

@@ -1,22 +1,22 @@
 """Matches the policies of a spec to the layers of a model, and refuses what cannot work."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ._architecture import Architecture, Layer
-from ._attention.reader import attends, understood_by
 from ._errors import KVPluginsError
 from ._masks import wider_masks
+from ._notes import compilation_notes, engine_notes
 from ._options import instantiate, plain
 from ._plan import LayerPlan, Plan
-from ._policy import Codec, PartPolicy, Placement, Policy, Retention, Window
+from ._policy import Codec, PartPolicy, Placement, Policy, Retention, Score, Selection, Window
+from ._refusals import check_layer, check_model, check_tolerance
 from ._registry import registry
 from ._spec import Term, parse
 
-_ENGINE_CHOICES = ("codec", "retention", "placement")
+_ENGINE_CHOICES = ("codec", "retention", "selection", "placement")
 _MAX_DELEGATIONS = 16
 
 
@@ -43,13 +43,15 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
 
     auto = instantiate(registry().policy("auto"), Term("auto", {}))
     planned: list[LayerPlan] = []
+    scored_by: dict[int, str] = {}
     for policies, layers in groups:
         served: set[str] = set()
-        planned += [_plan_layer(layer, policies, auto, served) for layer in layers]
+        planned += [_plan_layer(layer, policies, auto, served, scored_by) for layer in layers]
         for label, _ in policies:
             if label not in served:
                 raise KVPluginsError(_serves_nothing(label, layers, architecture))
-    planned.sort(key=lambda plan: plan.layer.index)
+    planned = _with_peers(sorted(planned, key=lambda plan: plan.layer.index), scored_by)
+    check_model(planned)
     wider_masks(planned)  # raises if there are none
 
     notes = []
@@ -57,7 +59,7 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
         notes.append("This model takes no cache: it keeps its own state, if any, as it does without kvplugins.")
     if architecture.encoder_decoder:
         notes.append("Cross-attention keys and values stay exact and in memory; estimates leave them out.")
-    notes += _compilation_notes(planned)
+    notes += compilation_notes(planned)
     return Plan(
         spec="+".join(map(str, terms)),
         overrides={str(key): text for key, text in (overrides or {}).items()},
@@ -67,16 +69,14 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
     )
 
 
-def _compilation_notes(planned: list[LayerPlan]) -> list[str]:
-    """A note if some parts have fixed shapes in vain: a cache is compiled only if all have."""
-    fixed = [{policy.part for policy in plan.parts if policy.compileable} for plan in planned]
-    growing = [plan.layer.index for plan, parts in zip(planned, fixed) if parts != set(plan.layer.parts or ())]
-    if not (any(fixed) and growing):
-        return []
-    return [
-        f"Not compiled: the shapes are not fixed on layer{'s' * (len(growing) > 1)} {', '.join(map(str, growing))}. "
-        "So generate runs eagerly, as under auto, and torch.compile cannot make one graph of a step."
-    ]
+def _with_peers(planned: list[LayerPlan], scored_by: Mapping[int, str]) -> list[LayerPlan]:
+    """Tell each layer under a score which layers that serves. `scored_by` has the label of each one's."""
+    result = []
+    for plan in planned:
+        if (label := scored_by.get(plan.layer.index)) is not None:
+            plan = replace(plan, peers=tuple(sorted(index for index, other in scored_by.items() if other == label)))
+        result.append(plan)
+    return result
 
 
 def _with_options(terms: list[Term], options: dict[str, Any]) -> list[Term]:
@@ -152,21 +152,27 @@ def _slots(policy: Policy, layer: Layer) -> list[str]:
     parts = layer.parts or ()
     if isinstance(policy, PartPolicy):
         return [] if policy.part not in parts else ["kv", *_ENGINE_CHOICES] if policy.part == "kv" else [policy.part]
-    if not isinstance(policy, Codec | Window | Retention | Placement):
+    if not isinstance(policy, Codec | Window | Retention | Selection | Placement):
         raise KVPluginsError(
-            f"{type(policy).__name__} sets nothing. Derive it from Codec, Retention, Placement or PartPolicy, "
+            f"{type(policy).__name__} sets nothing. Derive it from Codec, Score, Selection, Placement or PartPolicy, "
             "or return such policies from its for_layer."
         )
     if isinstance(policy, Retention):  # the model's own sliding mask would hide what a score keeps
         retains = layer.can_evict and layer.window is None
     else:
         retains = isinstance(policy, Window) and (layer.can_evict or policy in (Window(), Window(layer.window)))
-    sets = (isinstance(policy, Codec), retains, isinstance(policy, Placement))
+    selects = isinstance(policy, Selection) and layer.can_evict and layer.window is None
+    sets = (isinstance(policy, Codec), retains, selects, isinstance(policy, Placement))
     return [slot for slot, is_set in zip(_ENGINE_CHOICES, sets) if is_set and "kv" in parts]
 
 
-def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, served: set[str]) -> LayerPlan:
-    """Merge the choices of `policies`, add their labels to `served` if they made any, and let `auto` make the rest."""
+def _plan_layer(
+    layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, served: set[str], scored_by: dict[int, str]
+) -> LayerPlan:
+    """Merge the choices of `policies`, and let `auto` make the rest.
+
+    It adds to `served` the labels of those that made any, and to `scored_by` that of the layer's score.
+    """
     if layer.parts is None:
         raise KVPluginsError(
             f"Layer {layer.index} has the type {layer.kind!r}, which no installed adapter knows. Write one: derive "
@@ -178,7 +184,7 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
     for label, policy in [] if layer.cross_attention else policies:
         before = len(chosen)
         for choice in _resolve(_Choice(label, policy, policy), layer):
-            _check_tolerance(choice.policy)
+            check_tolerance(choice.policy)
             for slot in _slots(choice.policy, layer):
                 if slot in chosen:
                     raise KVPluginsError(
@@ -199,66 +205,18 @@ def _plan_layer(layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, 
     engine = {} if "kv" in chosen else {slot: chosen[slot].policy for slot in _ENGINE_CHOICES if slot in chosen}
     if "kv" in chosen:
         engine["retention"] = chosen["kv"].policy.keeps(layer)
-    _check_declarations(layer, engine.get("codec"), engine.get("retention"))
-    notes += _engine_notes(layer, engine.get("codec"), engine.get("retention"))
+    labels = dict.fromkeys(choice.label for choice in choices if choice.label != "auto")
+    plan = LayerPlan(layer=layer, policy="+".join(labels) or "none", parts=parts, **engine)
+    check_layer(plan, {slot: choice.label for slot, choice in chosen.items()})
+    if isinstance(plan.retention, Score):
+        scored_by[layer.index] = chosen["retention"].label
+    notes += engine_notes(plan)
     if "kv" in chosen and not chosen["kv"].policy.compileable:
         notes.append("no fused kernel: the model attends to what the part returns")
     remarks = [policy.remark(layer) for choice in choices for policy in (choice.origin, choice.policy)]
-    labels = dict.fromkeys(choice.label for choice in choices if choice.label != "auto")
-    return LayerPlan(
-        layer=layer,
-        policy="+".join(labels) or "none",
-        notes=tuple(dict.fromkeys(filter(None, [*notes, *remarks]))) if layer.parts else ("stores nothing",),
-        parts=parts,
-        **engine,
+    return replace(
+        plan, notes=tuple(dict.fromkeys(filter(None, [*notes, *remarks]))) if layer.parts else ("stores nothing",)
     )
-
-
-def _check_tolerance(policy: Policy) -> None:
-    if not (isinstance(tolerance := policy.tolerance, int | float) and 0 <= tolerance < math.inf):
-        raise KVPluginsError(
-            f"{type(policy).__name__}: tolerance must be a number from 0 up, as an attribute or a @property, "
-            f"not {tolerance!r:.80}."
-        )
-
-
-def _check_declarations(layer: Layer, codec: Codec | None, retention: Window | Retention | None) -> None:
-    least: list[tuple[Policy, str, int]] = []
-    if codec and codec.residual is not None:
-        least += [(codec, "block_tokens", 1), (codec, "residual", 0), (codec, "exact_first", 0)]
-    if isinstance(retention, Retention):
-        least.append((retention, "budget", 1))
-    elif retention and retention.size is not None:
-        least += [(retention, "size", 1), (retention, "sinks", 0)]
-        if retention.sinks and layer.window:
-            raise KVPluginsError(f"Layer {layer.index} cannot have sinks: the model's own sliding mask hides them.")
-    for policy, name, minimum in least:
-        if not isinstance(value := getattr(policy, name, None), int) or value < minimum:
-            raise KVPluginsError(
-                f"{type(policy).__name__}: {name} must be an integer from {minimum} up, not {value!r}."
-            )
-
-
-def _engine_notes(layer: Layer, codec: Codec | None, retention: Window | Retention | None) -> Iterator[str]:
-    if layer.window and retention == Window(layer.window):
-        yield f"keeps its own window of {layer.window}"
-    if isinstance(retention, Retention):
-        yield f"lossy: keeps {retention.budget} tokens by score"
-    elif retention and retention.size not in (None, layer.window):
-        yield f"lossy: forced window of {retention.size}"
-    if codec is None or retention is None:
-        return
-    most = retention.budget if isinstance(retention, Retention) else retention.held
-    if codec.residual is not None and most is not None and most < codec.residual + codec.block_tokens:
-        yield f"too short ever to be quantized: holds {most} tokens, needs {codec.residual + codec.block_tokens}"
-    elif codec.tolerance:
-        yield "lossy: quantized"
-    if not layer.fusable:
-        yield "no fused kernel: the model's own attention runs on the decoded cache"
-    elif not attends(codec):
-        yield "no fused kernel: the codec has none"
-    elif missing := set(layer.attention_needs) - understood_by(codec, layer):
-        yield f"no fused kernel where the model uses {' or '.join(sorted(missing))}: the codec's does not know that"
 
 
 def _serves_nothing(label: str, layers: list[Layer], architecture: Architecture) -> str:

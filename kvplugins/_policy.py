@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._architecture import Layer, PartName
 from ._parts import Part
+from ._view import View
 
 
 class Policy:
@@ -73,6 +74,13 @@ class Segment:
     sealed: bool
     rows: tuple[int, ...] | None = None
     """The stored row that each row of the batch reads. None if each reads its own."""
+    starts: Tensor | None = None
+    """For uneven heads, which lie end to end in one stored head: int64 `[stored rows, heads]`.
+
+    Entry `i` of a head's `length` is stored entry `start + i`. The mask hides those that are another head's or below 0.
+    """
+    length: int = 0
+    """With `starts`: the blocks or tokens that the segment stands for."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -130,23 +138,11 @@ class Codec(Policy, ABC):
         return None
 
     def understands(self, layer: Layer) -> Collection[str]:
-        """Which of the fields `segments`, `softcap` and `sink_logits` `attend` reads. It is never given the others.
+        """Which of the fields `segments`, `starts`, `softcap` and `sink_logits` `attend` reads.
 
-        A subclass that overrides `attend` must override this too, or it is taken to understand none.
+        It is never given the others. A subclass that overrides `attend` must override this too, or it understands none.
         """
         return ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class View:
-    """The tokens that a retention rule chooses among, oldest first. Padding holds zeros."""
-
-    keys: Tensor
-    """`[batch, heads, tokens, dim]`."""
-    values: Tensor
-    positions: Tensor
-    """`[batch, heads, tokens]`: each token's place among the real tokens of its row, or -1 for padding."""
-    layer: Layer
 
 
 class Retention(Policy, ABC):
@@ -159,6 +155,74 @@ class Retention(Policy, ABC):
         """`[batch, heads or 1, tokens]`. Higher scores stay; among equals, the later token."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Score(Retention):
+    """A retention rule that only scores. The host decides when, and how many tokens stay in each layer and head.
+
+    Class attributes or fields may override the properties.
+    """
+
+    keep: float | None = None
+    """The share of the prompt that stays. It is scored once, at its end."""
+    budget: int | None = None  # type: ignore[assignment]
+    """Or the tokens that a head holds throughout."""
+    every: int | None = None
+    """Under a budget, the tokens between two scorings."""
+    per_layer: Literal["uniform", "pyramid", "adaptive"] = "uniform"
+    per_head: Literal["uniform", "adaptive"] = "uniform"
+
+    needs: ClassVar[Collection[str]] = ()
+    """Any of "queries", "summed_attention" and "rotation"."""
+    examples = ({"keep": 0.5}, {"budget": 12, "per_layer": "adaptive", "per_head": "adaptive"})
+
+    @property
+    def window(self) -> int:
+        """How many of the latest tokens always stay. Theirs are the queries that `score` sees."""
+        return 0
+
+    @property
+    def sinks(self) -> int:
+        """How many of each row's first real tokens always stay."""
+        return 0
+
+    def observe(self, view: View) -> View:
+        """Take in the new tokens before they are scored. Return `view` with another `state` or `row_state`."""
+        return view
+
+    def head_counts(self, view: View, scores: Tensor) -> Tensor:
+        """How many tokens each head keeps, as integers `[batch or 1, heads or 1, 1]`. For a table or a threshold."""
+        return view.count
+
+    def rewrite(self, view: View, stays: Tensor) -> View:
+        """Change the tokens that stay, a boolean `[batch, heads, tokens]`, before the others go.
+
+        Return `view` with other `keys`, `values` or state.
+        """
+        return view
+
+
+class Selection(Policy, ABC):
+    """Keeps every token, but lets a decode step read only `budget`: the first, the latest and the best blocks."""
+
+    budget: int
+
+    @property
+    def block_tokens(self) -> int:
+        """Tokens in a block. By default 16, or fewer under a small budget."""
+        return max(min(self.budget // 4, 16), 1)
+
+    @abstractmethod
+    def summarize(self, keys: Tensor) -> dict[str, Tensor]:
+        """Sum up `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes."""
+
+    @abstractmethod
+    def rank(self, query: Tensor, summaries: Mapping[str, Tensor]) -> Tensor:
+        """`[batch, heads, blocks]` for some of the blocks; higher ones are read first.
+
+        `query` is `[batch, heads, query heads that share one, dim]`.
+        """
+
+
 @dataclass(frozen=True)
 class Window(Policy):
     """Attends to each row's `sinks` first real tokens and the latest `size`, counting the current one.
@@ -168,6 +232,8 @@ class Window(Policy):
 
     size: int | None = None
     sinks: int = 0
+    reposition: bool = False
+    """Whether the sinks' keys are rotated to the positions directly before the window."""
 
     @property
     def held(self) -> int | None:

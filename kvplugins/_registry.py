@@ -17,6 +17,8 @@ from ._policy import Policy
 hookimpl = pluggy.HookimplMarker("kvplugins")
 _hookspec = pluggy.HookspecMarker("kvplugins")
 _log = logging.getLogger("kvplugins")
+_OWN_PACKAGE = "kvplugins"
+_FIRST_NAMES = ("auto", "full", "indexed", "kivi", "linear", "nf4", "offloaded", "sliding", "static")  # of 0.1.0
 
 
 class _Hooks:
@@ -70,7 +72,7 @@ class Registry:
 
     def policy(self, name: str) -> type[Policy]:
         """The one policy class of this name."""
-        claims = [claim for claim in self.policies if claim.name == name]
+        claims = [claim for claim in self.policies if claim.name == name and not self.gives_way(claim)]
         if not claims:
             message = unknown("cache policy", name, {claim.name for claim in self.policies}, "Installed")
             raise KVPluginsError(" ".join([message, *self.failures]))
@@ -78,6 +80,12 @@ class Registry:
             packages = " and ".join(claim.package for claim in claims)
             raise KVPluginsError(f"The policy name {name!r} is claimed by {packages}. Uninstall all but one.")
         return claims[0].value
+
+    def gives_way(self, claim: Claim) -> bool:
+        """Whether this is a built-in policy whose name another package may have had first, and has now."""
+        if claim.package != _OWN_PACKAGE or claim.name in _FIRST_NAMES:
+            return False
+        return any(other.name == claim.name and other.package != _OWN_PACKAGE for other in self.policies)
 
     def name_of(self, policy: Policy) -> str | None:
         """The name under which the class of `policy` is registered."""
@@ -114,4 +122,5 @@ def registry() -> Registry:
 
 def installed_policies() -> dict[str, type[Policy]]:
     """The installed policy classes, by name."""
-    return {claim.name: claim.value for claim in sorted(registry().policies, key=lambda claim: claim.name)}
+    claims = [claim for claim in registry().policies if not registry().gives_way(claim)]
+    return {claim.name: claim.value for claim in sorted(claims, key=lambda claim: claim.name)}

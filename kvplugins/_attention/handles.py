@@ -28,8 +28,13 @@ class Handle(Tensor):
     def plain(self) -> Tensor:
         return self._step.decoded(self._role)
 
-    def holds_padding(self) -> bool:
-        return self._step.snapshot.may_hold_hidden_padding
+    @property
+    def step(self) -> Step:
+        return self._step
+
+    def on(self, step: Step) -> "Handle":
+        """The same role in another step, with the heads repeated as here."""
+        return Decoded.of(step, self._role)
 
 
 class Decoded(Handle):
@@ -61,7 +66,12 @@ class Lazy(Handle):
     def of(cls, step: Step, role: Role) -> "Lazy":
         like = step.snapshot.exact[-1].entries[f"{role}.tokens"]
         rows, heads, _, width = like.shape
+        if step.snapshot.exact[-1].buffer.link:  # a selection has left them where they lie
+            like = like.new_empty((rows, heads, 0, width), device=step.snapshot.exact[-1].buffer.link.device)
         return cls(step, role, like, (rows, heads, step.snapshot.length, width))
+
+    def on(self, step: Step) -> "Lazy":
+        return Lazy(step, self._role, self._like, (*self._size[:2], step.snapshot.length, self._size[3]))
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]

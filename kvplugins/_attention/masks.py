@@ -14,7 +14,7 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
     latest token's. One that already has a column for each held token is taken as it is.
     """
     width = mask.shape[-1]
-    if width in (1, snapshot.length):
+    if width == 1 or (width == snapshot.length and (width != snapshot.seen or snapshot.is_whole)):
         return mask
     positions = snapshot.positions()
     if positions is None and snapshot.length < width <= snapshot.seen:
@@ -24,6 +24,9 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
             f"A mask of {tuple(mask.shape)} does not fit a layer that attends to {snapshot.length} of {snapshot.seen} "
             "tokens. Give it a column for every token of the sequence, or size it with cache.get_mask_sizes."
         )
+    if snapshot.length <= width and _shows_the_whole_past(mask):
+        return mask[..., -snapshot.length :]
+    positions = positions.clamp_min(0)  # `without_holes` hides those
     if (heads := positions.shape[1]) > 1:
         positions = positions.repeat_interleave(query_heads // heads, 1)
     rows, heads = max(len(mask), len(positions)), max(mask.shape[1], positions.shape[1])
@@ -31,11 +34,23 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
     return mask.expand(rows, heads, -1, -1).gather(3, index)
 
 
-def without_padding(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Tensor:
-    """A layer's `mask`, which also hides the padding in the blocks that a score has kept. Each head has its own."""
-    positions = snapshot.positions()
-    assert positions is not None
-    is_real = snapshot.padding.ranks(positions) >= 0
+def _shows_the_whole_past(mask: Tensor) -> bool:
+    """Whether a chunk's mask is the same for any earlier tokens, which spares a large one for each head."""
+    if (queries := mask.shape[2]) == 1:
+        return False
+    past = mask[..., :-queries]
+    return bool(past.all()) if mask.dtype == torch.bool else not bool(past.any())
+
+
+def without_holes(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Tensor:
+    """A layer's `mask`, which also hides its holes, and padding in the blocks that a score has kept."""
+    if snapshot.has_holes:
+        assert snapshot.chosen_positions is not None
+        is_real = snapshot.chosen_positions >= 0
+    else:
+        positions = snapshot.positions()
+        assert positions is not None
+        is_real = snapshot.padding.ranks(positions) >= 0
     is_real = is_real.repeat_interleave(query.shape[1] // is_real.shape[1], 1).unsqueeze(2).to(query.device)
     if mask is None:
         return is_real

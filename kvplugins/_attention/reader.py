@@ -4,10 +4,11 @@ from torch import Tensor
 
 from .._architecture import Layer
 from .._policy import Codec
+from .._selection.selector import Selector
 from .._storage.snapshot import Snapshot
 from .._storage.store import Store
 from .handles import Decoded, Lazy
-from .step import Step
+from .step import Listener, Step
 
 MAX_QUERIES = 8
 """The most new tokens that a codec's `attend` is asked about."""
@@ -51,22 +52,26 @@ class Reader:
         is_short = store.exact.length + count < MIN_FUSED_EXACT_TOKENS
         return (is_short or self.last_step_was_decoded) and not store.sealed.length
 
-    def handles(self, snapshot: Snapshot, count: int) -> tuple[Tensor, Tensor]:
+    def handles(
+        self, snapshot: Snapshot, count: int, listeners: list[Listener] | None = None, selector: Selector | None = None
+    ) -> tuple[Tensor, Tensor]:
         """What an update of `count` tokens returns."""
         in_graph = snapshot.exact[-1].buffer.in_graph
         is_worthwhile = (
             bool(snapshot.sealed) or snapshot.first_columns is not None or snapshot.length >= MIN_FUSED_EXACT_TOKENS
         )
         can_fuse = self._layer.fusable and is_worthwhile and 0 < count < snapshot.seen and not in_graph
-        may_need_its_own_mask = self._layer.host_attends and snapshot.length < snapshot.seen
+        may_need_its_own_mask = self._layer.host_attends and not snapshot.is_whole
         self.last_step_was_decoded = False
-        if not (can_fuse or may_need_its_own_mask):
+        if not (can_fuse or may_need_its_own_mask or listeners or selector):
             return snapshot.decoded("keys"), snapshot.decoded("values")
         step = Step(
             snapshot=snapshot,
             reader=self,
             is_decoding=count <= MAX_QUERIES,
             offered=can_fuse and self._attends and count <= self._max_queries,
+            listeners=listeners or [],
+            selector=selector,
         )
         handle = Decoded if in_graph else Lazy
         return handle.of(step, "keys"), handle.of(step, "values")

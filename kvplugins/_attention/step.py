@@ -1,17 +1,22 @@
 """One update of a layer, between its append and its attention."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from .._eviction.queries import Asked
 from .._policy import Attention, Segment, Stored
+from .._selection.selector import Selector
 from .._storage.entries import KEYS, VALUES, Entries, concatenated, of_role
 from .._storage.snapshot import Role, Snapshot
 
 if TYPE_CHECKING:
     from .reader import Reader
+
+Listener = Callable[[Asked], None]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -22,6 +27,15 @@ class Step:
     """Whether the new tokens are few."""
     offered: bool
     """Whether the codec may be asked to attend."""
+    listeners: list[Listener]
+    """They learn what attention asked, once it is done. Layers that borrow these keys tell them nothing."""
+    selector: Selector | None
+    """If attention reads only some tokens. Offloaded ones are not on the device then."""
+
+    def narrowed(self, query: Tensor) -> "Step":
+        """The step with only the tokens that `query` selects."""
+        assert self.selector is not None
+        return replace(self, snapshot=self.selector.narrowed(self.snapshot, query), selector=None)
 
     def decoded(self, role: Role) -> Tensor:
         self.reader.last_step_was_decoded = self.is_decoding
@@ -37,7 +51,7 @@ class Step:
     ) -> Tensor | None:
         """The codec's own attention, `[batch, query heads, queries, value dim]`, or None if it cannot or will not."""
         snapshot, understood = self.snapshot, self.reader.understood
-        if not self.offered or snapshot.codec is None or type(query) is not Tensor:
+        if not self.offered or self.selector or snapshot.codec is None or type(query) is not Tensor:
             return None
         if softcap is not None and "softcap" not in understood:
             return None
@@ -83,8 +97,9 @@ class Step:
     def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:
         """No joined blocks; all pieces but the last as segments; and that as the tail."""
         *earlier, last = self.snapshot.exact
-        segments = [piece.segment(sealed=True) for piece in self.snapshot.sealed]
-        segments += [piece.segment(sealed=False) for piece in earlier]
+        with_starts = "starts" in self.reader.understood
+        segments = [piece.segment(True, with_starts) for piece in self.snapshot.sealed]
+        segments += [piece.segment(False, with_starts) for piece in earlier]
         return {}, segments, last.entries
 
     def _joined(self) -> tuple[Entries, list[Segment], Entries]:

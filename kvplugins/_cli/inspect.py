@@ -39,10 +39,14 @@ def _status(claim: Claim) -> str | None:
 def list_policies(as_json: AsJson = False) -> None:
     """List the installed policies, their options and packages, and the kernel in use."""
     found = registry()
-    policies = [_described(claim) for claim in sorted(found.policies, key=lambda claim: claim.name)]
+    claims = sorted(found.policies, key=lambda claim: claim.name)
+    policies = [_described(claim) for claim in claims if not found.gives_way(claim)]
     problems = list(found.failures)
-    for name, claims in groupby(policies, lambda policy: policy["name"]):
-        if len(packages := [policy["package"] for policy in claims]) > 1:
+    for name in (claim.name for claim in claims if found.gives_way(claim)):
+        package = next(policy["package"] for policy in policies if policy["name"] == name)
+        problems.append(f"The name {name!r} is that of {package}, which keeps it. The built-in {name} is hidden.")
+    for name, namesakes in groupby(policies, lambda policy: policy["name"]):
+        if len(packages := [policy["package"] for policy in namesakes]) > 1:
             problems.append(f"The name {name!r} is claimed by {' and '.join(packages)}, and cannot be used.")
     if as_json:
         adapters = [{"name": claim.name, "package": claim.package} for claim in found.adapters]

@@ -18,7 +18,7 @@ def assign(part: KVPart, new: Pair) -> None:
     unchanged = _unchanged(old, new)
     real, keeps_its_padding = _real_tokens(part, unchanged, new)
     is_edit = old is not None and unchanged is not None and old[0].shape == new[0].shape
-    if old is not None and old[0].shape[2] < part.seen:
+    if old is not None and (part.has_evicted if isinstance(part, Engine) else old[0].shape[2] < part.seen):
         if not is_edit:
             raise KVPluginsError(
                 f"This layer has evicted tokens, so it takes only keys like those that it holds, {_described(old[0])}, "

@@ -1,4 +1,4 @@
-"""The named tensors of a layer's keys and values, in format version 1. They say nothing of segments or sharing.
+"""The named tensors of a layer's keys and values, as files have them. They say nothing of segments or sharing.
 
 seen, blocks, evicted_at    scalars: tokens fed, blocks sealed, and the length at the last eviction by score
 <role>.blocks.<name>        what the codec's `encode` made of the sealed blocks, `[batch, heads, blocks, ...]`
@@ -7,16 +7,25 @@ seen, blocks, evicted_at    scalars: tokens fed, blocks sealed, and the length a
 real                        boolean `[batch, positions]`, up to the last update that had padding, if any had
 positions                   under a score, int32 `[batch, heads, stored tokens]`
 
+Version 2 adds these. A `Score` has `positions` from its first eviction on, with -1 for a column that holds no token.
+
+score.<mark>                scalars: `prompt_end`, `checked`, `settled` and `observed`, which are lengths
+score.asked.<name>          the `queries` and `sink_logits` before the length `end`, with their `scale` and `softcap`
+score.summed_attention      `[batch, heads, tokens up to the last scoring]`
+score.state.<name>          the score's own, likewise
+score.row_state.<name>      the score's own, `[batch, ...]`
+summaries.<name>            what a selection's `summarize` made, `[batch, heads, blocks, ...]`
+
 The roles are `keys` and `values`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from .._policy import Retention, Window
+from .._policy import Retention, Score, Window
 from .._storage.entries import KEYS, VALUES, Entries, count_of, named, of_role
 
 _ROLES = ("keys", "values")
@@ -34,6 +43,8 @@ class Record:
     first: Entries
     real: Tensor | None
     positions: Tensor | None
+    score: dict[str, Tensor] = field(default_factory=dict)
+    summaries: Entries = field(default_factory=dict)
 
     @property
     def blocks(self) -> int:
@@ -52,7 +63,7 @@ def to_tensors(record: Record) -> dict[str, Tensor]:
         tensors["real"] = record.real
     if record.positions is not None:
         tensors["positions"] = record.positions
-    return tensors
+    return tensors | named("score", record.score) | named("summaries", record.summaries)
 
 
 def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
@@ -65,6 +76,8 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
         first={f"{role}.tokens": tensors[f"{role}.first"] for role in _ROLES if f"{role}.first" in tensors},
         real=tensors.get("real"),
         positions=tensors.get("positions"),
+        score=of_role("score", tensors),
+        summaries=of_role("summaries", tensors),
     )
     if record.blocks != int(tensors["blocks"]):
         raise ValueError(f"it has {record.blocks} blocks, and says {int(tensors['blocks'])}")
@@ -79,25 +92,31 @@ def check(
     """Raise a `ValueError` unless the record is one that such a layer can have written."""
     rows, heads, exact_tokens, _ = record.exact[KEYS].shape
     stored = record.blocks * block_tokens + exact_tokens
-    _expect_like("blocks", record.sealed, empty_blocks, record.blocks)
+    expect_like("blocks", record.sealed, empty_blocks, record.blocks)
     tokens = {KEYS: record.exact[KEYS], VALUES: record.exact[VALUES]} if first_tokens else {}
-    _expect_like("first tokens", record.first, tokens, first_tokens)
+    expect_like("first tokens", record.first, tokens, first_tokens)
 
-    least = 0 if isinstance(retention, Retention) else record.seen - retention.start(record.seen)
-    if not least <= stored <= record.seen:
+    is_score = isinstance(retention, Score)
+    if is_score != bool(record.score):
+        raise ValueError("it was made with another kind of retention")
+    has_positions = isinstance(retention, Retention) and not (is_score and record.positions is None)
+    least = 0 if has_positions else record.seen
+    if isinstance(retention, Window):
+        least -= retention.start(record.seen)
+    if stored < least or (stored > record.seen and not (is_score and has_positions)):  # holes take columns too
         raise ValueError(f"{stored} stored tokens do not fit a length of {record.seen}")
     if (real := record.real) is not None:  # noqa: SIM102
         if real.dtype != torch.bool or real.ndim != 2 or len(real) != rows or real.shape[1] > record.seen:
             raise ValueError("the padding marks do not fit the keys")
-    if isinstance(retention, Retention):
+    if has_positions:
         positions = record.positions
         if positions is None or positions.shape != (rows, heads, stored):
             raise ValueError("the positions do not fit the keys")
-        if bool(((positions < 0) | (positions >= record.seen)).any()):
+        if bool(((positions < (-1 if is_score else 0)) | (positions >= record.seen)).any()):
             raise ValueError(f"the positions do not lie within a length of {record.seen}")
 
 
-def _expect_like(what: str, found: Entries, like: Entries, count: int) -> None:
+def expect_like(what: str, found: Entries, like: Entries, count: int) -> None:
     expected = {name: (x.dtype, *x.shape[:2], count, *x.shape[3:]) for name, x in like.items()}
     actual = {name: (x.dtype, *x.shape) for name, x in found.items()}
     if actual != expected:

@@ -83,6 +83,8 @@ class Prefix:
 
     def mark(self) -> None:
         """Take a checkpoint here. The first one stays, since it is usually a system prompt or a document."""
+        if self.cache.awaits_prompt_end:  # it would keep alive all that is about to be evicted
+            return
         if self.needs_checkpoints and len(self) and len(self) not in self.checkpoints:
             self.checkpoints[len(self)] = Checkpoint.of(self.cache)
             if len(self.checkpoints) > MAX_CHECKPOINTS:

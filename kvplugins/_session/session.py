@@ -83,7 +83,11 @@ class Session:
         arguments.refuse(name for name, value in others.items() if value is not None)
         ids, mask = arguments.checked_tokens(self._model, input_ids, attention_mask)
         self._approach(ids, mask, closely=False)
-        return self._feed(ids, mask, ids.shape[1])[:, -1].clone()
+        is_scored = self._prefix.cache.will_score
+        logits = self._feed(ids, mask, ids.shape[1])[:, -1].clone()
+        if is_scored:
+            self._prefix.mark()
+        return logits
 
     def generate(
         self, inputs: Tensor | Mapping[str, Any] | None = None, generation_config: Any = None, **kwargs: Any
@@ -107,6 +111,8 @@ class Session:
         # Branches grow on a copy, and the session stays at their common prompt.
         cache = copy.deepcopy(prefix.cache) if branches else prefix.cache
         changes = self._watch_between_steps(kwargs)
+        if cache.will_score and not branches:
+            self._mark_after_prompt(tokens, kwargs)
         with prefix.doing("feeding"):
             output = self._runner().generate(input_ids=ids, attention_mask=mask, cache=cache, **kwargs)
             sequences = output if isinstance(output, Tensor) else output.sequences
@@ -207,6 +213,18 @@ class Session:
             kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), note_change]
         return changes
 
+    def _mark_after_prompt(self, tokens: Tensor, kwargs: dict[str, Any]) -> None:
+        """Have generate take the checkpoint that a scored prompt cannot have before its last token."""
+
+        def mark(ids: Tensor, *args: Any, **others: Any) -> Tensor:
+            cache = self._prefix.cache
+            if cache.get_seq_length() == tokens.shape[1] and not any(layer.record_past for layer in cache.layers):
+                self._note(tokens)
+                self._prefix.mark()
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        kwargs["stopping_criteria"] = [*(kwargs.get("stopping_criteria") or ()), mark]
+
     def _identity_to_save(self) -> Identity:
         if self._made_by is None or not len(self._prefix):
             return Reading(self._model).identity
@@ -237,7 +255,7 @@ class Session:
     def _approach(self, ids: Tensor, mask: Tensor, closely: bool) -> Tensor:
         """Bring the cache to within one forward pass of the end: `closely`, or where a checkpoint is due, one token.
 
-        Returns the tokens as the prefix would hold them.
+        A prompt that a score will see is split as little as can be. Returns the tokens as the prefix would hold them.
         """
         splits = Splits(self._plan.architecture, mask)
         self._prefix.cache.check_attention_mask(mask)
@@ -256,12 +274,14 @@ class Session:
         self._reused = len(prefix)
 
         shared = min(int(common_length(tokens, tokens[:1]).min()), splits.last)
-        if len(ids) > 1 and shared >= len(prefix) + _MIN_SHARED_TOKENS and splits.can_share:
+        is_scored = prefix.cache.will_score
+        if len(ids) > 1 and shared >= len(prefix) + _MIN_SHARED_TOKENS and splits.can_share and not is_scored:
             prefix.select(rows[:1])
             self._advance(ids[:1], mask[:1], splits, shared)
             rows = torch.zeros_like(rows)
         prefix.select(rows)
-        end = splits.last if closely or prefix.needs_checkpoints else splits.whole_chunks(len(prefix))
+        goes_closely = (closely or prefix.needs_checkpoints) and not is_scored
+        end = splits.last if goes_closely else splits.whole_chunks(len(prefix))
         self._advance(ids, mask, splits, end)
         return tokens
 
@@ -275,9 +295,9 @@ class Session:
         self._prefix.mark()
 
     def _feed(self, ids: Tensor, mask: Tensor, stop: int) -> Tensor:
-        ids, mask, prefix = ids[:, :stop], mask[:, :stop], self._prefix
+        prompt_end, ids, mask, prefix = ids.shape[1], ids[:, :stop], mask[:, :stop], self._prefix
         with prefix.doing("feeding"):
-            logits = feed(self._runner(), prefix.cache, ids, mask, stop - len(prefix))
+            logits = feed(self._runner(), prefix.cache, ids, mask, stop - len(prefix), prompt_end=prompt_end)
             self._note(_as_held(ids, mask))
         return logits
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,6 +48,8 @@ class Home:
 class Buffer:
     """An allocation of `capacity` entries for each named tensor. No entry below `filled` is ever written again."""
 
+    is_uneven = False
+
     def __init__(self, tensors: Entries) -> None:
         """Hold `tensors` as they are, with no room."""
         self.tensors = tensors
@@ -63,7 +66,7 @@ class Buffer:
         self._process = _process
 
     @classmethod
-    def allocate(cls, like: Entries, rows: int, capacity: int, home: Home) -> "Buffer":
+    def allocate(cls, like: Entries, rows: int, capacity: int, home: Home) -> Self:
         """An empty buffer for entries of the dtypes and the sizes of `like`."""
         with torch.inference_mode(False):  # so that it can be written both in and out of inference mode
             allocations = {name: _allocate(x, rows, capacity, home) for name, x in like.items()}

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._errors import KVPluginsError
 from .buffer import Buffer, Home
 from .entries import Entries, concatenated, count_of, tracks_gradients
 from .piece import Piece, merged, without
+from .uneven import UnevenBuffer
 
 MAX_PIECES = 16
 _SHORT_TOKENS = 64  # copying so many costs less than one more piece would
@@ -50,6 +52,11 @@ class Chain:
         """Whether a caller may write to the entries. They are one piece then, which the next append leaves to it."""
         return bool(self.pieces) and self.pieces[0].buffer.is_lent
 
+    @property
+    def _first_even(self) -> int:
+        """1 if the first piece has uneven heads, and else 0. Such a piece stays apart, or it would take more room."""
+        return int(bool(self.pieces) and self.pieces[0].buffer.is_uneven)
+
     def fork(self) -> "Chain":
         """An independent chain that shares the pieces, outside any autograd graph."""
         twin = copy.copy(self)
@@ -57,7 +64,7 @@ class Chain:
         if self.is_lent:
             twin.replace({name: x.detach() for name, x in self.read().items()})
             return twin
-        if 0 < self.length <= self._short and not (self.in_graph or self._home.placement):
+        if 0 < self.length <= self._short and not (self.in_graph or self._home.placement or self._first_even):
             twin.pieces = [merged(self.pieces, self._home, room=None)]  # sharing would keep as much room alive
             return twin
         for piece in filter(lambda piece: piece.length, self.pieces):
@@ -80,12 +87,16 @@ class Chain:
         if self._fetched is None and any(piece.buffer.link for piece in self.pieces):
             self._fetched = [(piece, _fetch(piece)) for piece in self.pieces if piece.length]
 
+    def in_place(self) -> list[Piece]:
+        """The pieces that have entries, wherever they live."""
+        return [piece for piece in self.pieces if piece.length]
+
     def on_device(self) -> list[Piece]:
         """The pieces that have entries, on the layer's device."""
         if self._home.placement:
             self.prefetch()
         if self._fetched is None:
-            return [piece for piece in self.pieces if piece.length]
+            return self.in_place()
         fetched, self._fetched = self._fetched, None
         return [_claim(piece, copies) for piece, copies in fetched]
 
@@ -119,9 +130,9 @@ class Chain:
         if not self.length or (torch.is_grad_enabled() and self.in_graph):
             self.reserve(count)
             return
-        first = self.pieces[0]
-        if len(self.pieces) > 1 or first.rows is not None or first.buffer.is_shared or count > self._room():
-            self._reopen(0, count)
+        pieces = self.pieces[self._first_even :]
+        if len(pieces) != 1 or pieces[0].rows is not None or pieces[0].buffer.is_shared or count > self._room():
+            self._reopen(self._first_even, count)
 
     def append(self, entries: Entries) -> None:
         count = count_of(entries)
@@ -178,6 +189,13 @@ class Chain:
         except KVPluginsError:
             self._hold(merged([piece], replace(self._home, placement=None), room=0))
 
+    def free_holes(self, holes: Tensor) -> None:
+        """Stop storing each head's first entries, of which `holes` gives the number as `[batch, heads]`."""
+        if self.length and not self.in_graph and bool(holes.any()):
+            with suppress(KVPluginsError):  # a full disk only costs memory
+                self._hold(Piece(UnevenBuffer.without_holes(self.read(), holes, self._home), 0, self.length))
+                self._open = None
+
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows. Repeated ones share what is stored so far."""
         if self.is_lent:
@@ -208,7 +226,7 @@ class Chain:
     def _short_end(self) -> int:
         """The index from which the pieces are few enough entries to be copied rather than kept."""
         index, length = len(self.pieces), 0
-        while index and length + self.pieces[index - 1].length <= self._short:
+        while index > self._first_even and length + self.pieces[index - 1].length <= self._short:
             index -= 1
             length += self.pieces[index].length
         return index
@@ -237,7 +255,7 @@ class Chain:
         if unused <= allowed:
             return
         with suppress(KVPluginsError):  # a full disk only postpones it
-            if is_last and piece.rows is None:
+            if is_last and piece.rows is None and not buffer.is_uneven:
                 self._reopen(index, 0)
             else:
                 self.pieces[index] = merged([piece], self._home, room=None)
@@ -247,7 +265,7 @@ class Chain:
         with suppress(KVPluginsError):
             while len(self.pieces) > MAX_PIECES:
                 sizes = [piece.length * piece.used_rows for piece in self.pieces[:-1]]
-                at = min(range(len(sizes) - 1), key=lambda index: sizes[index] + sizes[index + 1])
+                at = min(range(self._first_even, len(sizes) - 1), key=lambda index: sizes[index] + sizes[index + 1])
                 self.pieces[at : at + 2] = [merged(self.pieces[at : at + 2], self._home, room=None)]
 
 

@@ -3,17 +3,22 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._architecture import Layer
 from .._attention.reader import MIN_FUSED_EXACT_TOKENS, Reader
+from .._attention.step import Listener
 from .._errors import KVPluginsError
+from .._eviction.history import ScoredHistory
+from .._eviction.queries import Asked
 from .._format import layer as layer_format
 from .._parts import KVPart, storage_bytes
-from .._policy import Codec, Placement, Retention, Window
+from .._policy import Retention, Score, Window
+from .._selection.history import SelectingHistory
+from .choices import Choices
 from .coding import sealable_blocks, sealing
 from .entries import KEYS, VALUES, Entries
 from .history import History
@@ -34,17 +39,21 @@ class _Traits(NamedTuple):
 
 
 class Engine(KVPart):
-    def __init__(
-        self, layer: Layer, codec: Codec | None, retention: Window | Retention, placement: Placement | None
-    ) -> None:
-        self._layer, self._codec, self._retention, self._placement = layer, codec, retention, placement
+    def __init__(self, choices: Choices) -> None:
+        self._choose(choices)
         self.reset()
+
+    def _choose(self, choices: Choices) -> None:
+        self._choices = choices
+        self._layer, self._codec, self._retention, self._placement = choices[:4]
+        self._is_plain = choices.selection is None and not isinstance(choices.retention, Score)
 
     def reset(self) -> None:
         self._history: History | None = None
         self._traits: _Traits | None = None
         self._reader = Reader(self._layer, self._codec)
         self._marks: Tensor | None = None
+        self._prompt_end = 0
         self._recording = False
 
     @property
@@ -60,10 +69,23 @@ class Engine(KVPart):
     def held(self) -> int:
         return self._history.held if self._history else 0
 
+    @property
+    def has_evicted(self) -> bool:
+        return self._history is not None and self._history.has_evicted
+
+    @property
+    def scored(self) -> ScoredHistory | None:
+        """The history, if it is one under a `Score`."""
+        return self._history if isinstance(self._history, ScoredHistory) else None
+
     # A step: append, hand over for attention, settle
 
     def mark_padding(self, real: Tensor) -> None:
         self._marks = real
+
+    def mark_prompt_end(self, position: int) -> None:
+        """Say, just before an update, where the prompt ends that it belongs to."""
+        self._prompt_end = position
 
     def reserve(self, tokens: int) -> None:
         if self._history is None:
@@ -80,24 +102,57 @@ class Engine(KVPart):
             store.exact.reserve(tokens)
 
     def prefetch(self) -> None:
-        if self._history:
+        if self._history and not self._choices.selection:
             self._history.store.sealed.prefetch()
             self._history.store.exact.prefetch()
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         marks, self._marks = self._marks, None
         history, tokens, count = self._history_for(keys, values), {KEYS: keys, VALUES: values}, keys.shape[2]
+        if not self._is_plain:
+            return self._update_with_queries(history, tokens, marks)
         length = history.held + count
         exact = self._append(history.store, tokens, count)
-        history.note_appended(tokens, count, marks)
+        history.note_appended(tokens, count, marks, 0)
         if len(exact) == 1 and exact[0].length == length == history.seen < MIN_FUSED_EXACT_TOKENS:
             stored = exact[0].stored  # a short and whole history needs no snapshot, whose cost would show
             result = stored[KEYS], stored[VALUES]
         else:
-            result = self._reader.handles(history.snapshot(length, exact), count)
+            result = self._reader.handles(history.snapshot_for_step(length, exact), count)
         if not self._recording:  # recording leaves it until the next crop
             history.settle()
         return result
+
+    def _update_with_queries(self, history: History, tokens: Entries, marks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """An update under a score or a selection, which may need to know what attention asks."""
+        prompt_end, self._prompt_end, count = self._prompt_end, 0, tokens[KEYS].shape[2]
+        if isinstance(history, ScoredHistory) and history.awaits_queries:
+            raise KVPluginsError(
+                f"{type(self._retention).__name__} needs queries, but the last update of layer {self._layer.index} was "
+                "not followed by attention through transformers' interface. Fill the cache by running the model, or "
+                "use a score that needs no queries, such as keydiff."
+            )
+        length = history.held + count
+        if isinstance(history, SelectingHistory) and history.will_select(count, prompt_end):
+            history.store.exact.append(tokens)
+            history.note_appended(tokens, count, marks, prompt_end)
+            result = self._reader.handles(history.snapshot(length, fetch=False), count, selector=history.selector())
+        else:
+            exact = self._append(history.store, tokens, count)
+            history.note_appended(tokens, count, marks, prompt_end)
+            listeners: list[Listener] = []
+            if isinstance(history, ScoredHistory) and history.awaits_queries:
+                listeners.append(partial(self._note_queries, history, history.seen))
+            result = self._reader.handles(history.snapshot(length, exact), count, listeners)
+        if not self._recording:
+            history.settle()
+        return result
+
+    def _note_queries(self, history: ScoredHistory, seen: int, asked: Asked) -> None:
+        if history is self._history and history.seen == seen and history.awaits_queries:
+            history.note_queries(asked)
+            if not self._recording:
+                history.settle()
 
     def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
         """Store new tokens, and return all exact pieces."""
@@ -124,7 +179,12 @@ class Engine(KVPart):
                 "Call cache.reset() first, or make a new cache."
             )
         like = {KEYS: keys, VALUES: values}
-        self._history = History(like, self._layer, self._codec, self._retention, self._placement)
+        if isinstance(self._retention, Score):
+            self._history = ScoredHistory(like, self._choices)
+        elif self._choices.selection:
+            self._history = SelectingHistory(like, self._choices)
+        else:
+            self._history = History(like, self._choices)
         self._traits = _Traits(*traits)
         self._reader = Reader(replace(self._layer, device=keys.device.type), self._codec)
         return self._history
@@ -135,7 +195,7 @@ class Engine(KVPart):
     def lends_its_storage(self) -> bool:
         """Whether `read` gives the storage itself, so that a write takes effect until the next step."""
         has_sinks = isinstance(self._retention, Window) and self._retention.sinks > 0
-        return not (sealing(self._codec) or has_sinks or self._placement)
+        return self._is_plain and not (sealing(self._codec) or has_sinks or self._placement)
 
     def read(self) -> tuple[Tensor, Tensor] | None:
         if (history := self._history) is None:
@@ -151,7 +211,7 @@ class Engine(KVPart):
     @property
     def depends_on_padding(self) -> bool:
         """Whether what the layer keeps, and not only how well it encodes that, depends on where its rows begin."""
-        if isinstance(self._retention, Retention) or self._retention.sinks:
+        if isinstance(self._retention, Retention) or self._retention.sinks or self._choices.selection:
             return True
         return self.held < self.seen and sealing(self._codec) is not None
 
@@ -169,7 +229,7 @@ class Engine(KVPart):
         history, length = self._history, self.seen - tokens
         if length <= 0 or history is None:
             return length == 0
-        return history.keeper.can_return_to(length, history.seen, history.store.length)
+        return history.can_return_to(length)
 
     def crop(self, tokens: int) -> None:
         if self._history is None or tokens == self.seen:
@@ -178,7 +238,7 @@ class Engine(KVPart):
             self._recording = recording
             return
         if tokens:
-            self._history.take_back(tokens)
+            self._history.take_back(tokens, self._recording)
         self._history.settle()
 
     def start_recording(self) -> None:
@@ -216,14 +276,14 @@ class Engine(KVPart):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "choices": (self._layer, self._codec, self._retention, self._placement),
+            "choices": self._choices,
             "state": {name: x.detach() for name, x in self.state().items()},
             "device": self.device,
             "recording": self._recording,
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._layer, self._codec, self._retention, self._placement = pickled["choices"]
+        self._choose(pickled["choices"])
         self.load_state({name: x.to(pickled["device"]) if x.ndim else x for name, x in pickled["state"].items()})
         self._recording = pickled["recording"]
 

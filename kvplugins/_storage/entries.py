@@ -9,6 +9,7 @@ Entries = dict[str, Tensor]
 """Each is `[rows, heads, entries, ...]`, and is named by its role and what it is: `keys.tokens`, `values.codes`."""
 
 KEYS, VALUES = "keys.tokens", "values.tokens"
+_MANY_PICKS = 16
 
 
 def named(role: str, tensors: Mapping[str, Tensor]) -> Entries:
@@ -43,8 +44,25 @@ def with_rows(x: Tensor, rows: Sequence[int] | None) -> Tensor:
 
 def take(x: Tensor, index: Tensor) -> Tensor:
     """Gather along axis 2 of `[batch, heads, entries, ...]` by `[batch or 1, heads or 1, picks]`."""
-    index = index.to(x.device).view(*index.shape, *[1] * (x.ndim - 3))
+    index = index.to(x.device)
+    if x.is_cpu and x.ndim > 3 and index.shape[2] >= _MANY_PICKS:
+        rows, heads = (torch.arange(count, device=x.device) for count in x.shape[:2])
+        return picked(x, rows.view(-1, 1, 1), heads.view(1, -1, 1), index)
+    index = index.view(*index.shape, *[1] * (x.ndim - 3))
     return x.gather(2, index.expand(*x.shape[:2], -1, *x.shape[3:]))
+
+
+def picked(x: Tensor, rows: Tensor, heads: Tensor, entries: Tensor) -> Tensor:
+    """`x[rows, heads, entries]`. Where it can, it copies whole entries, which is several times faster."""
+    size = x.shape[3:].numel()
+    strides = x.stride()[:3]
+    if x.requires_grad or not x.numel() or any(stride % size for stride in strides) or not x[0, 0, 0].is_contiguous():
+        return x[rows, heads, entries]
+    by_row, by_head, by_entry = (stride // size for stride in strides)
+    last = (x.shape[0] - 1) * by_row + (x.shape[1] - 1) * by_head + (x.shape[2] - 1) * by_entry
+    index = rows * by_row + heads * by_head + entries * by_entry
+    flat = x.as_strided((last + 1, size), (size, 1))
+    return flat.index_select(0, index.flatten()).view(*index.shape, *x.shape[3:])
 
 
 def tracks_gradients(entries: Entries) -> bool:

@@ -3,26 +3,35 @@
 import torch
 
 from .._architecture import Layer
-from .._policy import Codec, Placement, Retention, Site, Window
+from .._eviction.counts import layer_count
+from .._policy import Codec, Retention, Score, Site
 from .buffer import spare_for
+from .choices import Choices
 from .coding import encode, sealable_blocks
 from .first import first_count
 
 
-def estimate_bytes(
-    layer: Layer, codec: Codec | None, retention: Window | Retention, placement: Placement | None, tokens: int
-) -> tuple[int, int]:
-    """Bytes in memory and on disk for one row, after a prefill of `tokens`."""
+def estimate_bytes(choices: Choices, tokens: int) -> tuple[int, int]:
+    """Bytes in memory and on disk for one row, after a prefill of `tokens`. It leaves out a score's own state."""
+    layer, codec, retention, placement, selection, depth = choices
 
     def capacity(entries: int, tokens_per_entry: int = 1) -> int:
         return entries + spare_for(entries, tokens_per_entry, layer.index)
 
-    most = retention.budget if isinstance(retention, Retention) else retention.held
+    most: int | None
+    if isinstance(retention, Score):
+        most = layer_count(retention, depth, tokens)
+    else:
+        most = retention.budget if isinstance(retention, Retention) else retention.held
     held = tokens if most is None else min(tokens, most)
     token_bytes = layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
     resident = first_count(codec, retention) * token_bytes
     if isinstance(retention, Retention):
         resident += held * layer.heads * torch.int32.itemsize
+    if selection:
+        size = selection.block_tokens
+        summaries = selection.summarize(torch.ones(1, 1, 1, size, layer.key_dim, dtype=layer.dtype))
+        resident += capacity(tokens // size, size) * layer.heads * sum(x.nbytes for x in summaries.values())
     if codec and codec.residual is not None:
         blocks = sealable_blocks(codec, held)
         resident += capacity(held - blocks * codec.block_tokens) * token_bytes

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .._policy import Codec, Retention, Window
+from .._rotation import Rotation
 from .coding import sealing
-from .entries import Entries, count_of, take
+from .entries import KEYS, Entries, count_of, take
 from .padding import Padding
 
 
@@ -45,6 +46,17 @@ class FirstTokens:
             picked = take(x, columns.clamp(0, length - 1))
             noted[name] = torch.where(is_here, picked, self.tokens[name] if self.tokens else torch.zeros_like(picked))
         return replace(self, tokens=noted)
+
+    def moved_to(self, positions: Tensor, rotation: Rotation) -> "FirstTokens":
+        """With keys as the model would have rotated them at these positions."""
+        assert self.tokens is not None
+        return replace(self, tokens=self.tokens | {KEYS: rotation.shift(self.tokens[KEYS], positions - self.positions)})
+
+
+def columns_among(first: FirstTokens, positions: Tensor) -> Tensor:
+    """`[batch, heads, count]`: where the first tokens are among columns of these `positions`, or -1."""
+    matches = positions.unsqueeze(2) == first.positions.unsqueeze(3)
+    return torch.where(matches.any(3), matches.to(torch.uint8).argmax(3), -1)
 
 
 def overlaid(pieces: list[Tensor], first: Tensor, columns: Tensor) -> Tensor:

@@ -2,14 +2,16 @@
 
 import copy
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from .._architecture import Layer
 from .._errors import KVPluginsError, UnfinishedError
 from .._format import layer as layer_format
-from .._policy import Codec, Placement, Retention, Window
+from .._policy import Retention, Window
+from .chain import Chain
+from .choices import Choices
 from .coding import sealable_blocks, sealing
 from .entries import KEYS, VALUES, Entries
 from .first import FirstTokens, first_count
@@ -27,14 +29,8 @@ class History:
     The `store` holds the tokens, the `keeper` chooses which stay, and `padding` and `first` know the rows' beginnings.
     """
 
-    def __init__(
-        self,
-        like: Entries,
-        layer: Layer,
-        codec: Codec | None,
-        retention: Window | Retention,
-        placement: Placement | None,
-    ) -> None:
+    def __init__(self, like: Entries, choices: Choices) -> None:
+        layer, codec, retention, placement = choices[:4]
         self._layer, self._codec, self._retention = layer, codec, retention
         self._device = like[KEYS].device
         self._first_count = first_count(codec, retention)
@@ -48,8 +44,18 @@ class History:
     def held(self) -> int:
         return self.keeper.held(self.seen, self.store.length) if self.keeper.evicts else self.seen
 
-    def note_appended(self, tokens: Entries, count: int, real: Tensor | None) -> None:
-        """Give positions to the `count` tokens that the store has just got. `real` is False for their padding."""
+    @property
+    def has_evicted(self) -> bool:
+        return self.held < self.seen or self.keeper.evicted_at > 0
+
+    def can_return_to(self, length: int) -> bool:
+        return self.keeper.can_return_to(length, self.seen, self.store.length)
+
+    def note_appended(self, tokens: Entries, count: int, real: Tensor | None, prompt_end: int) -> None:
+        """Give positions to the `count` tokens that the store has just got.
+
+        `real` is False for their padding. `prompt_end` is where the caller's prompt ends, or 0 if it has not said.
+        """
         if real is not None:
             self._set_padding(self.padding.extended(self.seen, real.to(self._device)))
         if self.first and self.seen < self.first.end and count:
@@ -57,14 +63,20 @@ class History:
         self.keeper.appended(self.seen, tokens[KEYS])
         self.seen += count
 
-    def snapshot(self, length: int, exact: list[Piece] | None = None, with_sinks: bool = True) -> Snapshot:
-        """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already."""
+    def snapshot(
+        self, length: int, exact: list[Piece] | None = None, with_sinks: bool = True, fetch: bool = True
+    ) -> Snapshot:
+        """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already.
+
+        Without `fetch`, offloaded pieces stay where they lie until they are decoded.
+        """
         store, keeper = self.store, self.keeper
-        exact = exact or store.exact.on_device() or [Piece.around(store.exact.read())]
+        pieces_of = Chain.on_device if fetch else Chain.in_place
+        exact = exact or pieces_of(store.exact) or [Piece.around(store.exact.read())]
         sealed, skip = [], 0
         if length > store.exact.length:
             passed, skip = divmod(store.length - length, store.block_tokens)
-            sealed = without(store.sealed.on_device(), front=passed)
+            sealed = without(pieces_of(store.sealed), front=passed)
         elif length < store.exact.length:
             exact = without(exact, front=store.exact.length - length)
         has_sinks = with_sinks and keeper.sinks > 0 and length < self.seen
@@ -83,8 +95,17 @@ class History:
             first_columns=first_columns,
             has_sinks=has_sinks,
             chosen_positions=keeper.positions,
+            has_holes=keeper.has_holes,
             padding=self.padding,
         )
+
+    def snapshot_for_step(self, length: int, exact: list[Piece]) -> Snapshot:
+        """What the queries of an update see."""
+        snapshot = self.snapshot(length, exact)
+        if snapshot.has_sinks and isinstance(self._retention, Window) and self._retention.reposition:
+            assert self.first and snapshot.first_columns is not None and self._layer.rotation
+            snapshot.first = self.first.moved_to(snapshot.first_columns + (self.seen - length), self._layer.rotation)
+        return snapshot
 
     def settle(self) -> None:
         """Evict and seal."""
@@ -99,7 +120,7 @@ class History:
         except KVPluginsError as error:
             raise UnfinishedError(*error.args) from error
 
-    def take_back(self, tokens: int) -> None:
+    def take_back(self, tokens: int, was_recorded: bool) -> None:
         """Remove the latest tokens, but not all."""
         store = self.store
         if tokens <= store.exact.length:
@@ -155,7 +176,7 @@ class History:
         self._set_first_tokens({name: x.index_select(0, rows.to(x.device)) for name, x in self._first_tokens.items()})
         self._set_padding(self.padding.selected(rows))
 
-    def fork(self) -> "History":
+    def fork(self) -> Self:
         """An independent history that shares the stored tokens, outside any autograd graph."""
         twin = copy.copy(self)
         twin.store, twin.keeper = self.store.fork(), copy.copy(self.keeper)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._policy import Retention, Window
+from .._policy import Retention, Score, Window
 from .entries import take
-from .first import FirstTokens
+from .first import FirstTokens, columns_among
 from .scores import best, block_means
 from .store import Store
 
@@ -27,6 +27,8 @@ class KeepAll:
     """int32 `[batch, heads, stored tokens]`, unless the stored tokens are simply the latest ones."""
     evicted_at = 0
     """The length at the last eviction by score."""
+    has_holes = False
+    """Whether any of `positions` is -1, for a column that holds no token."""
 
     def held(self, seen: int, stored: int) -> int:
         """How many of the stored tokens the next update attends to."""
@@ -95,13 +97,10 @@ class KeepWindow(KeepAll):
             store.drop_oldest(passed)
 
 
-class KeepBest(KeepAll):
-    """The `budget` best tokens of each head stay: single ones while nothing is sealed, and whole blocks after that."""
+class _ByPosition(KeepAll):
+    """Each head keeps tokens of its own, so their positions are stored."""
 
     evicts = True
-
-    def __init__(self, rule: Retention) -> None:
-        self._rule = rule
 
     def held(self, seen: int, stored: int) -> int:
         return stored
@@ -110,28 +109,56 @@ class KeepBest(KeepAll):
         return length >= self.evicted_at
 
     def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
-        assert self.positions is not None
-        matches = self.positions[..., -length:].unsqueeze(2) == first.positions.unsqueeze(3)
-        return torch.where(matches.any(3), matches.to(torch.uint8).argmax(3), -1)
-
-    def left_to_seal(self, store: Store, exact_tokens: int) -> int:
-        return exact_tokens if store.blocks else min(exact_tokens, self._rule.budget)
+        if self.positions is None:
+            return super().first_columns(first, seen, length, has_sinks)
+        return columns_among(first, self.positions[..., -length:])
 
     def restore(self, positions: Tensor | None, evicted_at: int) -> None:
-        assert positions is not None
-        self.positions, self.evicted_at = positions.to(torch.int32, copy=True), evicted_at
+        if positions is not None:
+            self.positions, self.evicted_at = positions.to(torch.int32, copy=True), evicted_at
 
     def appended(self, seen: int, keys: Tensor) -> None:
         new = torch.arange(seen, seen + keys.shape[2], dtype=torch.int32, device=keys.device).expand(keys.shape[:3])
         self.positions = new.contiguous() if self.positions is None else torch.cat([self.positions, new], 2)
 
     def cropped(self, tokens: int) -> None:
-        assert self.positions is not None
-        self.positions = self.positions[..., :-tokens].clone()
+        if self.positions is not None:
+            self.positions = self.positions[..., :-tokens].clone()
 
     def select(self, rows: Tensor) -> None:
         if self.positions is not None:
             self.positions = self.positions.index_select(0, rows.to(self.positions.device))
+
+
+class KeepChosen(_ByPosition):
+    """The tokens stay that a `ScoredHistory` has chosen. From its first choice on, padding counts as holes."""
+
+    def chose(self, positions: Tensor, seen: int) -> None:
+        self.restore(positions, seen)
+
+    def restore(self, positions: Tensor | None, evicted_at: int) -> None:
+        super().restore(positions, evicted_at)
+        self.has_holes = positions is not None and bool((positions < 0).any())
+
+    def appended(self, seen: int, keys: Tensor) -> None:
+        if self.positions is not None:
+            super().appended(seen, keys)
+
+    def make_holes_of(self, padding: Tensor) -> None:
+        """Of those of the latest tokens that a boolean `[batch, tokens]` marks."""
+        if self.positions is not None:
+            padding = torch.nn.functional.pad(padding, (self.positions.shape[2] - padding.shape[1], 0))
+            self.chose(self.positions.masked_fill(padding.unsqueeze(1).to(self.positions.device), -1), self.evicted_at)
+
+
+class KeepBest(_ByPosition):
+    """The `budget` best tokens of each head stay: single ones while nothing is sealed, and whole blocks after that."""
+
+    def __init__(self, rule: Retention) -> None:
+        self._rule = rule
+
+    def left_to_seal(self, store: Store, exact_tokens: int) -> int:
+        return exact_tokens if store.blocks else min(exact_tokens, self._rule.budget)
 
     def evict_before_sealing(self, store: Store, seen: int, score: Scorer) -> None:
         if not store.blocks:
@@ -161,6 +188,8 @@ class KeepBest(KeepAll):
 
 
 def keeper_for(retention: Window | Retention) -> KeepAll:
+    if isinstance(retention, Score):
+        return KeepChosen()
     if isinstance(retention, Retention):
         return KeepBest(retention)
     return KeepAll() if retention.size is None else KeepWindow(retention)

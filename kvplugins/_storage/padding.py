@@ -15,6 +15,10 @@ class Padding:
         """No position from here on is padding."""
         return 0 if self.real is None else self.real.shape[1]
 
+    def before(self, position: int, rows: int) -> list[int]:
+        """How many of each row's tokens before `position` are padding."""
+        return [0] * rows if self.real is None else (~self.real[:, :position]).sum(1).tolist()
+
     def extended(self, seen: int, real: Tensor) -> "Padding":
         """With the marks of new tokens that follow `seen` earlier ones."""
         earlier = [] if self.real is None else [self.real]
@@ -35,11 +39,15 @@ class Padding:
         return torch.searchsorted(totals, (ranks + 1).expand(len(totals), -1).contiguous()).unsqueeze(1)
 
     def ranks(self, positions: Tensor) -> Tensor:
-        """Each of `positions`, `[batch or 1, heads or 1, tokens]`, among the real tokens of its row; -1 if padding."""
+        """Each of `positions`, `[batch or 1, heads or 1, tokens]`, among the real tokens of its row.
+
+        Padding gets -1, and so does a hole, whose position is -1.
+        """
         if self.real is None:
             return positions
         real = torch.nn.functional.pad(self.real, (0, 1), value=True)
         table = torch.where(real, real.cumsum(1) - 1, -1)
         positions = positions.expand(len(real), -1, -1)
-        inside = positions.clamp_max(self.end)
-        return table.gather(1, inside.flatten(1)).view(inside.shape) + (positions - inside)
+        inside = positions.clamp(0, self.end)
+        ranks = table.gather(1, inside.flatten(1)).view(inside.shape) + (positions - inside)
+        return ranks.masked_fill_(positions < 0, -1)

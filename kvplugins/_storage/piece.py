@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .._policy import Segment
 from .buffer import Buffer, Home
 from .entries import Entries, concatenated, of_role, tracks_gradients, with_rows
+from .uneven import UnevenBuffer
 
 
 class Piece:
@@ -29,10 +30,10 @@ class Piece:
     @property
     def stored(self) -> Entries:
         """Views of the stored rows, where they lie."""
-        if (
-            self.buffer.is_lent or self.buffer.in_graph
-        ):  # a view that was made under no_grad would cut the gradients of later calls
-            return self.buffer.view(self.start, self.length)
+        buffer = self.buffer
+        # Kept from a call under no_grad, a view would cut the gradients of later ones. Uneven heads give a copy.
+        if buffer.is_lent or buffer.in_graph or buffer.is_uneven:
+            return buffer.view(self.start, self.length)
         if self._stored is None:
             self._stored = self.buffer.view(self.start, self.length)
         return self._stored
@@ -53,12 +54,26 @@ class Piece:
     def used_rows(self) -> int:
         return self.buffer.rows if self.rows is None else len(set(self.rows))
 
-    def segment(self, sealed: bool) -> Segment:
-        """The piece as a codec sees it."""
+    def segment(self, sealed: bool, with_starts: bool) -> Segment:
+        """The piece as a codec sees it. Without `with_starts`, it gets a copy of uneven heads."""
+        if self.buffer.is_uneven and not with_starts:
+            return Piece.around(self.stored, self.rows).segment(sealed, with_starts)
         if self._segment is None:
-            keys, values = of_role("keys", self.stored), of_role("values", self.stored)
-            self._segment = Segment(keys=keys, values=values, sealed=sealed, rows=self.rows)
+            if isinstance(self.buffer, UnevenBuffer):
+                tensors, starts, length = self.buffer.tensors, self.buffer.starts + self.start, self.length
+            else:
+                tensors, starts, length = self.stored, None, 0
+            keys, values = of_role("keys", tensors), of_role("values", tensors)
+            self._segment = Segment(
+                keys=keys, values=values, sealed=sealed, rows=self.rows, starts=starts, length=length
+            )
         return self._segment
+
+    def fetched(self) -> "Piece":
+        """On the layer's device."""
+        if (link := self.buffer.link) is None:
+            return self
+        return Piece.around({name: link.claim(link.fetch(x)) for name, x in self.stored.items()}, self.rows)
 
     def narrowed(self, front: int, back: int) -> "Piece":
         return Piece(self.buffer, self.start + front, self.length - front - back, self.rows)
@@ -102,14 +117,18 @@ def merged(pieces: Sequence[Piece], home: Home, room: int | None) -> Piece:
         return Piece.around({name: x.clone() for name, x in concatenated([p.entries for p in pieces]).items()})
     ancestries = list(zip(*(piece.sources for piece in pieces)))  # for each row, its stored row in each piece
     kept = ancestries if room is not None else list(dict.fromkeys(ancestries))
-    length = sum(piece.length for piece in pieces)
-    buffer = Buffer.allocate(pieces[0].stored, len(kept), length + (room or 0), home)
-    for piece, sources in zip(pieces, zip(*kept)):
-        if piece.buffer.link:
-            piece.buffer.link.drain()
-        is_identity = sources == tuple(range(piece.buffer.rows))
-        rows = None if is_identity else sources
-        buffer.write({name: with_rows(x, rows) for name, x in piece.stored.items()}, piece.length)
+    length, first = sum(piece.length for piece in pieces), pieces[0]
+    buffer: Buffer
+    if len(pieces) == 1 and room is None and isinstance(first.buffer, UnevenBuffer):
+        buffer = first.buffer.excerpt([row for (row,) in kept], first.start, length, home)
+    else:
+        buffer = Buffer.allocate(first.stored, len(kept), length + (room or 0), home)
+        for piece, sources in zip(pieces, zip(*kept)):
+            if piece.buffer.link:
+                piece.buffer.link.drain()
+            is_identity = sources == tuple(range(piece.buffer.rows))
+            rows = None if is_identity else sources
+            buffer.write({name: with_rows(x, rows) for name, x in piece.stored.items()}, piece.length)
     if len(kept) == len(ancestries):
         return Piece(buffer, 0, length)
     places = {ancestry: place for place, ancestry in enumerate(kept)}

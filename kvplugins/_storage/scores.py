@@ -5,15 +5,22 @@ from torch import Tensor
 
 from .._architecture import Layer
 from .._errors import KVPluginsError
-from .._policy import Retention, View
+from .._policy import Retention
+from .._view import View
 
 
 def score_tokens(retention: Retention, layer: Layer, keys: Tensor, values: Tensor, ranks: Tensor) -> Tensor:
     """`[batch, heads, tokens]`: finite for real tokens, and minus infinity for padding, whose rank is -1."""
     padding = ranks < 0
     keys, values = (x.detach().masked_fill(padding.unsqueeze(-1), 0) for x in (keys, values))
-    scores = retention.score(View(keys=keys, values=values, positions=ranks, layer=layer))
-    rows, heads, tokens = ranks.shape
+    return scores_of(retention, View(keys=keys, values=values, positions=ranks, layer=layer))
+
+
+def scores_of(retention: Retention, view: View) -> Tensor:
+    """The same, for a view that is made."""
+    padding = view.positions < 0
+    scores = retention.score(view)
+    rows, heads, tokens = padding.shape
     if not isinstance(scores, Tensor) or scores.shape not in ((rows, heads, tokens), (rows, 1, tokens)):
         found = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise KVPluginsError(

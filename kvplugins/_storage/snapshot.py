@@ -36,9 +36,16 @@ class Snapshot:
     has_sinks: bool
     """Whether first tokens stand in the columns of later ones that a window has passed."""
     chosen_positions: Tensor | None
-    """Under a score, the position of each column."""
+    """Under a score or a selection, the position of each column."""
+    has_holes: bool
+    """Whether any of those may be -1, for a column that no query may see. All padding is such then."""
     padding: Padding
-    _decoded: dict[Role, Tensor] = field(default_factory=dict)
+    _decoded: dict[Role, Tensor] = field(default_factory=dict, init=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each token of the sequence is here, in the column of its position."""
+        return self.length == self.seen and not self.has_holes
 
     def first_tokens(self, role: Role) -> Tensor | None:
         if self.first_columns is None or self.first is None or self.first.tokens is None:
@@ -65,21 +72,23 @@ class Snapshot:
         return overlaid([latest], first, self.first_columns)
 
     @property
-    def may_hold_hidden_padding(self) -> bool:
-        """Whether padding may stay where the model's mask sees real tokens: in a block that a score has kept."""
+    def has_columns_to_hide(self) -> bool:
+        """Whether the model's mask may show what holds no token: a hole, or padding in a block that a score kept."""
+        if self.has_holes:
+            return True
         if self.chosen_positions is None or self.padding.real is None:
             return False
         return self.length < self.seen and coding.sealing(self.codec) is not None
 
     def _decode(self, role: Role) -> Tensor:
         runs = []
-        for piece in self.sealed:
+        for piece in map(Piece.fetched, self.sealed):
             assert self.codec is not None
             tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role))
             runs.append(with_rows(tokens, piece.rows))
         if self.skip:
             runs[0] = runs[0][:, :, self.skip :]
-        runs += [with_rows(piece.stored[f"{role}.tokens"], piece.rows) for piece in self.exact]
+        runs += [with_rows(piece.stored[f"{role}.tokens"], piece.rows) for piece in map(Piece.fetched, self.exact)]
         if (first := self.first_tokens(role)) is not None:
             assert self.first_columns is not None
             return overlaid(runs, first, self.first_columns)

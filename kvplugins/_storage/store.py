@@ -30,7 +30,7 @@ class Store:
     def __init__(
         self, keys: Tensor, values: Tensor, layer: Layer, codec: Codec | None, placement: Placement | None
     ) -> None:
-        self.codec = codec
+        self.codec, self.heads = codec, keys.shape[1]
         self.block_tokens = codec.block_tokens if codec else 1
         self.sites = Sites(
             Site(role="keys", layer=layer, width=keys.shape[3], dtype=keys.dtype),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._planner import make_plan
 from ..hf.build import build_cache, describe
+from ..hf.cache import decoder_cache
 from ..hf.forward import feed
 from ..hf.stock import CacheMaker, cache_bytes
 
@@ -90,10 +91,14 @@ class Trial:
 
     def _predictions(self, cache: Any, passage: Tensor) -> Iterator[Tensor]:
         """Log-probabilities `[chunk, vocab]` after the tokens that follow the prompt."""
-        last = passage.shape[1] - 1
+        last, ours = passage.shape[1] - 1, decoder_cache(cache)
+        selects = ours is not None and any(layer.selection for layer in ours.plan.layers)  # only for single tokens
         for start in range(self._prompt, last, self._chunk):
             count = min(self._chunk, last - start)
-            yield feed(self._model, cache, passage[:, : start + count], None, count, count)[0].float().log_softmax(-1)
+            step = 1 if selects else count
+            ends = range(start + step, start + count + 1, step)
+            logits = [feed(self._model, cache, passage[:, :end], None, step, step)[0] for end in ends]
+            yield torch.cat(logits).float().log_softmax(-1)
 
     def add(self, name: str, make: CacheMaker) -> None:
         """Score a cache, and keep it for `results` to time."""

@@ -38,26 +38,35 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
         return function(*args, **options)
     module, query, key, value, *rest = args
     mask = rest[0] if rest else options.pop("attention_mask", None)
-    dialect, snapshot = dialect_of(function) or UNKNOWN, step.snapshot
-
-    if snapshot.length < snapshot.seen:
-        mask = dialect.mask_for_layer(mask, snapshot, query)
-        if isinstance(bias := options.get("position_bias"), Tensor):
-            options["position_bias"] = masks.for_layer(bias, snapshot, query.shape[1])
-
+    dialect = dialect_of(function) or UNKNOWN
+    if step.selector:
+        step = step.narrowed(query)
+        key, value = key.on(step), value.on(step)
     call = Call(function, module, query, key, value, mask, options)
-    if snapshot.may_hold_hidden_padding:
-        return _attend_without_padding(step, dialect, call)
+    result = _attend_to_held_tokens(step, dialect, call)
+    while step.listeners:
+        step.listeners.pop(0)(dialect.asked(call))
+    return result
+
+
+def _attend_to_held_tokens(step: Step, dialect: Dialect, call: Call) -> Any:
+    snapshot, query = step.snapshot, call.query
+    if not snapshot.is_whole:
+        call = call._replace(mask=dialect.mask_for_layer(call.mask, snapshot, query))
+        if isinstance(bias := call.options.get("position_bias"), Tensor):
+            call.options["position_bias"] = masks.for_layer(bias, snapshot, query.shape[1])
+        if snapshot.has_columns_to_hide:
+            return _attend_without_holes(step, dialect, call)
     if step.offered and (request := dialect.read(call)) and (output := step.attend(query, *request)) is not None:
         return output.transpose(1, 2).contiguous(), None
     return _run_own_function(dialect, call)
 
 
-def _attend_without_padding(step: Step, dialect: Dialect, call: Call) -> Any:
-    """Where each head hides padding of its own, which not every attention function can be told."""
+def _attend_without_holes(step: Step, dialect: Dialect, call: Call) -> Any:
+    """Where each head hides columns of its own, which not every attention function can be told."""
     query, request = call.query, dialect.read(call)
     if request is not None:
-        request = request._replace(mask=masks.without_padding(request.mask, step.snapshot, query))
+        request = request._replace(mask=masks.without_holes(request.mask, step.snapshot, query))
         output = step.attend(query, *request)
         is_plain = request.softcap is None and request.sink_logits is None
         if output is None and is_plain and not dialect.takes_masks_by_head:
@@ -69,10 +78,10 @@ def _attend_without_padding(step: Step, dialect: Dialect, call: Call) -> Any:
             return output.transpose(1, 2).contiguous(), None
     if not dialect.takes_masks_by_head:
         raise KVPluginsError(
-            "Under a score and a codec, blocks keep some padding, which this call of the model's attention cannot be "
-            "told to hide. Load the model with 'sdpa' or 'eager' attention, or feed rows of equal length."
+            "Each head must hide its own padding or evicted tokens, which this call of the model's attention cannot be "
+            "told. Load the model with 'sdpa' or 'eager' attention, or use rows of equal length and uniform heads."
         )
-    return _run_own_function(dialect, call._replace(mask=masks.without_padding(call.mask, step.snapshot, query)))
+    return _run_own_function(dialect, call._replace(mask=masks.without_holes(call.mask, step.snapshot, query)))
 
 
 def _run_own_function(dialect: Dialect, call: Call) -> Any:

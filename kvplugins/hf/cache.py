@@ -13,6 +13,7 @@ from .._errors import KVPluginsError
 from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
+from .._storage.engine import Engine
 from .stack import LayerStack
 
 _EVERY_TOKEN = 2**31 - 1
@@ -55,7 +56,17 @@ class PluginCache(LayerStack, DynamicCache):
                 raise KVPluginsError(f"The attention mask has {len(real)} rows, but the keys have {len(keys)}.")
             real = real[:, kv.seen : kv.seen + keys.shape[-2]]
             kv.mark_padding(torch.nn.functional.pad(real, (0, keys.shape[-2] - real.shape[1]), value=True))
-        return layer.update(keys, values)
+        if not self._follows_prompts:
+            return layer.update(keys, values)
+        if isinstance(kv, Engine):
+            kv.mark_prompt_end(self.prompt_end)
+        result = layer.update(keys, values)
+        if self._shares_budgets:
+            if isinstance(result[0], Handle) and result[0].step.listeners:
+                result[0].step.listeners.append(lambda asked: self.share_budgets())
+            else:
+                self.share_budgets()
+        return result
 
     def _update_placed(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         if kv is self._next_kv(-1):
@@ -73,10 +84,11 @@ class PluginCache(LayerStack, DynamicCache):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         keys, values = self.update(keys, values, index)
-        if self._wider_masks or (isinstance(keys, Handle) and keys.holds_padding()):
+        step = keys.step if isinstance(keys, Handle) else None
+        if self._wider_masks or (step and (step.snapshot.has_columns_to_hide or step.listeners)):
             raise KVPluginsError(
-                "Under torch.compile the host cannot make a mask for each layer, which this plan needs. Give all "
-                "layers the same plain window, or do not compile the model."
+                "Under torch.compile the host cannot see queries or make a mask for each layer, which this plan needs. "
+                "Give all layers the same plain window, or do not compile the model."
             )
         return keys.contiguous(), values.contiguous()  # lazy tensors cannot enter a graph
 

@@ -80,5 +80,6 @@ def running(call: Call) -> Iterator[None]:
         _current.reset(token)
         if call.cache is not None:
             call.cache.set_attention_mask(None)  # if the call failed, later tokens must not inherit its padding
+            call.cache.prompt_end = 0
             if call.ends_recording and not call.cache.torn:
                 call.cache.stop_recording()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
 from .._attention import masks
+from .._eviction.queries import Asked
 from .._storage.snapshot import Snapshot
 from . import compat, eager
 
@@ -40,7 +41,7 @@ class Request(NamedTuple):
 class Dialect:
     """A function that we do not know. It runs itself, on the layer's own mask."""
 
-    options: ClassVar[frozenset[str]] = frozenset()
+    options: ClassVar[frozenset[str]] = frozenset({"scaling"})
     """The keyword arguments that `_request` accounts for."""
     takes_masks_by_head: ClassVar[bool] = False
 
@@ -50,9 +51,15 @@ class Dialect:
             return _block_mask_for_layer(mask, snapshot, query)
         if not isinstance(mask, Tensor):
             return mask
-        if mask.ndim == 2:  # flash attention's padding; a layer's held padding is always its leftmost columns
-            return mask[:, -snapshot.length :]
+        if mask.ndim == 2:  # flash attention's padding; a layer's held padding is always its leftmost columns, or holes
+            return None if snapshot.has_holes else mask[:, -snapshot.length :]
         return masks.for_layer(mask, snapshot, query.shape[1])
+
+    def asked(self, call: Call) -> Asked:
+        """What a score needs to know of the call."""
+        options = {name: value for name, value in call.options.items() if name in self.options}
+        scale = options.get("scaling") or call.query.shape[3] ** -0.5
+        return Asked(call.query, float(scale), options.get("softcap") or None, eager.sink_logits(options))
 
     def read(self, call: Call) -> Request | None:
         """What the call asks for, or None if there is anything in it that we do not understand."""
@@ -178,7 +185,7 @@ def _dense(mask: BlockMask) -> Tensor:
 
 
 def _block_mask_for_layer(mask: BlockMask, snapshot: Snapshot, query: Tensor) -> BlockMask:
-    if mask.shape[-1] == snapshot.length:
+    if mask.shape[-1] == snapshot.length != snapshot.seen:
         return mask
     rows, query_heads, queries, _ = query.shape
     dense = masks.for_layer(_dense(mask), snapshot, query_heads).expand(rows, query_heads, -1, -1)

@@ -17,8 +17,13 @@ def _parameters(forward: Any) -> frozenset[str]:
 
 
 @torch.no_grad()
-def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: int, scored: int = 1) -> Tensor:
-    """Feed the last `new` tokens of a whole sequence. Return the last logits, `[batch, scored, vocab]`."""
+def feed(
+    model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: int, scored: int = 1, prompt_end: int = 0
+) -> Tensor:
+    """Feed the last `new` tokens of a whole sequence. Return the last logits, `[batch, scored, vocab]`.
+
+    If they are part of a prompt, `prompt_end` is its length.
+    """
     parameters = _parameters(type(model).forward)
     kwargs: dict[str, Any] = {"cache": cache, "use_cache": True}
     if mask is not None and bool(mask.all()):
@@ -29,6 +34,7 @@ def feed(model: Any, cache: Any, input_ids: Tensor, mask: Tensor | None, new: in
     ours = decoder_cache(cache)
     if ours is not None:
         ours.set_attention_mask(mask)
+        ours.prompt_end = prompt_end
     with running(Call(model, ours, cache)):
         inputs = model.prepare_inputs_for_generation(
             input_ids,

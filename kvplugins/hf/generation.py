@@ -142,6 +142,7 @@ def _ready(
     if seen and rows != cache.batch_size:
         call.whole_cache.batch_repeat_interleave(rows // cache.batch_size)
     cache.set_attention_mask(mask)
+    cache.prompt_end = length + prefix if length else 0
     if speculates and cache.get_seq_length() and length is not None:
         call.speculates_after = length
     if config.is_assistant:  # a draft model's cache is cropped between its calls

@@ -1,6 +1,7 @@
 """One layer's parts, in the form of a transformers cache layer."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from .._architecture import PartName
+from .._attention.handles import Handle
+from .._attention.step import Listener
 from .._errors import KVPluginsError
+from .._eviction.queries import Asked
 from .._plan import LayerPlan
 from .._policy import Window
 from .editable import EditableState, EditableTokens
@@ -34,7 +38,14 @@ class PluginLayer(EditableTokens):
         return f"{type(self).__name__}({self.plan.policy})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PluginLayer":
-        for shared in (self.plan, self.plan.layer, self.plan.codec, self.plan.retention, self.plan.placement):
+        for shared in (
+            self.plan,
+            self.plan.layer,
+            self.plan.codec,
+            self.plan.retention,
+            self.plan.placement,
+            self.plan.selection,
+        ):
             memo[id(shared)] = shared
         memo.setdefault(id(self.status), self.status)  # looping models add copies of layers to the same cache
         twin = object.__new__(type(self))
@@ -76,7 +87,14 @@ class PluginLayer(EditableTokens):
         with self.status.changing():
             result = self.parts["kv"].update(key_states, value_states)
         self.status.rows = key_states.shape[0]
+        if isinstance(keys := result[0], Handle) and (listeners := keys.step.listeners):
+            listeners[:] = [partial(self._settle_after_attention, listener) for listener in listeners]
         return result
+
+    def _settle_after_attention(self, listener: Listener, asked: Asked) -> None:
+        self.forget_drafts()
+        with self.status.changing():
+            listener(asked)
 
     def crop(self, tokens_to_remove: int) -> None:
         tokens = -int(tokens_to_remove)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
+from .._eviction.history import ScoredHistory
+from .._masks import takes_no_padding
 from .._parts import Part
 from .._plan import Plan, build_parts
-from .._policy import Retention, Window
+from .._policy import Retention, Score, Window
 from .._storage.coding import sealing
 from .._storage.engine import Engine
 from .layer import PluginLayer, make_layer
@@ -39,14 +41,16 @@ class LayerStack:
         self._steps_can_be_undone = bool(plan.layers) and not any(
             layer.parts or sealing(layer.codec) or layer.layer.cross_attention for layer in plan.layers
         )
-        self._takes_no_padding = any(
-            isinstance(layer.retention, Retention)
-            and sealing(layer.codec)
-            and not (layer.layer.fusable and layer.layer.host_attends)
-            for layer in plan.layers
-        )
+        self.prompt_end = 0
+        """Where the prompt ends that is being fed, if `generate` or a session feeds one."""
+        scores = [layer.retention for layer in plan.layers if isinstance(layer.retention, Score)]
+        self._follows_prompts = bool(scores) or any(layer.selection for layer in plan.layers)
+        self._shares_budgets = any(score.per_layer == "adaptive" for score in scores)
+        self._takes_no_padding = any(map(takes_no_padding, plan.layers))
         self._needs_left_padding = any(
-            isinstance(kept := layer.retention, Retention) or (isinstance(kept, Window) and kept.sinks > 0)
+            isinstance(kept := layer.retention, Retention)
+            or (isinstance(kept, Window) and kept.sinks > 0)
+            or layer.selection
             for layer in plan.layers
         )
         self.needs_padding = self._needs_left_padding or any(
@@ -118,13 +122,14 @@ class LayerStack:
             raise KVPluginsError("The attention mask must be a tensor of [batch, tokens], with 0 for padding.")
         if self._needs_left_padding and bool((mask[:, :-1].bool() & ~mask[:, 1:].bool()).any()):
             raise KVPluginsError(
-                "Sinks and retention by score need left padding, but a row has padding after a real token. "
+                "Sinks, scores and selections need left padding, but a row has padding after a real token. "
                 "Set tokenizer.padding_side = 'left'."
             )
         if self._takes_no_padding and not bool(mask.all()):
             raise KVPluginsError(
-                "Under a score and a codec, blocks keep some padding, which only the host's own mask can hide, and "
-                "this model's attention does not let it make one. Feed rows of equal length, or drop the codec."
+                "Under a score with keep or a codec, rows keep some padding, which only the host's own mask can hide, "
+                "and this model's attention does not let it make one. Feed rows of equal length, or use a budget and "
+                "drop the codec."
             )
 
     def set_attention_mask(self, mask: Tensor | None) -> None:
@@ -140,19 +145,52 @@ class LayerStack:
             if len(padded := (~real).any(0).nonzero()):
                 self._real = real[:, : int(padded[-1]) + 1].clone()
 
+    def scored_layers(self) -> Iterator[tuple[PluginLayer, ScoredHistory | None]]:
+        """The layers under a `Score`, with their histories once they have tokens."""
+        for layer in self.layers:
+            if isinstance(layer.plan.retention, Score) and isinstance(layer.kv, Engine):
+                yield layer, layer.kv.scored
+
+    @property
+    def will_score(self) -> bool:
+        """Whether coming tokens may be scored. Where a prompt is split into passes may matter then."""
+        return any(history is None or not history.schedule.is_over for _, history in self.scored_layers())
+
+    @property
+    def awaits_prompt_end(self) -> bool:
+        """Whether a layer holds a whole prompt, until its end lets `keep` shrink it."""
+        return any(history and history.schedule.awaits_prompt_end for _, history in self.scored_layers())
+
+    def share_budgets(self, even_if_recording: bool = False) -> None:
+        """Evict in the layers that share a budget, once a scoring is due in all of them."""
+        if not self._shares_budgets:
+            return
+        groups: dict[tuple[int, ...], list[tuple[PluginLayer, ScoredHistory | None]]] = defaultdict(list)
+        for layer, history in self.scored_layers():
+            if getattr(layer.plan.retention, "per_layer", None) == "adaptive":
+                groups[layer.plan.peers].append((layer, history))
+        for group in groups.values():
+            due = [history for layer, history in group if history and history.is_due]
+            is_waiting = group[0][0].record_past and not even_if_recording
+            if len(due) == len(group) and len({history.seen for history in due}) == 1 and not is_waiting:
+                with self.status.changing():
+                    for layer, _ in group:
+                        layer.forget_drafts()
+                    ScoredHistory.score_together(due)
+
     def reset(self) -> None:
         """Become a new cache: any batch size, dtype or device may follow."""
         with self.status.changing():
             for layer in self.layers:
                 layer.reset()
-            self.status.rows, self._real = -1, None
+            self.status.rows, self._real, self.prompt_end = -1, None, 0
         self.status.torn = self.status.interrupted = False
 
     def refill(self) -> None:
         """Forget the tokens, which are about to be fed again, but not their padding nor the recording."""
-        real, recording = self._real, [layer.record_past for layer in self.layers]
+        real, prompt_end, recording = self._real, self.prompt_end, [layer.record_past for layer in self.layers]
         self.reset()
-        self._real = real
+        self._real, self.prompt_end = real, prompt_end
         self.refills += 1
         for layer, was_recording in zip(self.layers, recording):
             layer.record_past = was_recording
@@ -166,6 +204,7 @@ class LayerStack:
         with self.status.changing():
             for layer in self.layers:
                 layer.record_past = False
+            self.share_budgets()
 
     def can_crop(self, tokens: int) -> bool:
         """Whether every layer can take back its latest `tokens`."""
@@ -192,6 +231,7 @@ class LayerStack:
                 if not layer.plan.layer.cross_attention:
                     layer.take_back(tokens)
             self._forget_padding_from(seen - tokens)
+            self.share_budgets(even_if_recording=True)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         """Keep these rows, in this order. They may repeat."""

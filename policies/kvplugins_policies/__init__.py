@@ -3,26 +3,40 @@
 import kvplugins
 
 from .auto import Auto
+from .expected_attention import ExpectedAttention
 from .full import Full
+from .h2o import H2O
 from .indexed import Indexed
+from .keydiff import KeyDiff
 from .kivi import Kivi
+from .knorm import KNorm
 from .linear import Linear
 from .nf4 import NF4
 from .offloaded import Offloaded
+from .quest import Quest
 from .sliding import Sliding
+from .snapkv import SnapKV
 from .static import Static
+from .tova import Tova
 
 
 @kvplugins.hookimpl
 def register_policies() -> dict[str, type[kvplugins.Policy]]:
     return {
         "auto": Auto,
+        "expected_attention": ExpectedAttention,
         "full": Full,
+        "h2o": H2O,
         "indexed": Indexed,
+        "keydiff": KeyDiff,
         "kivi": Kivi,
+        "knorm": KNorm,
         "linear": Linear,
         "nf4": NF4,
         "offloaded": Offloaded,
+        "quest": Quest,
         "sliding": Sliding,
+        "snapkv": SnapKV,
         "static": Static,
+        "tova": Tova,
     }

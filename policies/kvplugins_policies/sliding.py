@@ -1,4 +1,4 @@
-"""Windows. Sinks are those of StreamingLLM (Xiao et al., 2023, arXiv 2309.17453), but keep their true positions."""
+"""Windows. Sinks are those of StreamingLLM (Xiao et al., 2023, arXiv 2309.17453)."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,16 @@ MAX_SINKS = 4096
 
 @dataclass(frozen=True)
 class Sliding(kvplugins.Policy):
-    """The model's own window (exact). With `window`, a forced one on full-attention layers (lossy), after `sinks`."""
+    """The model's own window (exact). With `window`, a forced one on full-attention layers (lossy), after `sinks`.
+
+    With `reposition`, queries see the sinks directly before the window, and not at their true distance.
+    """
 
     window: int | None = None
     sinks: int = 0
+    reposition: bool = False
 
-    examples = ({}, {"window": 1}, {"window": 6, "sinks": 2})
+    examples = ({}, {"window": 1}, {"window": 6, "sinks": 2}, {"window": 5, "sinks": 2, "reposition": True})
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -23,11 +27,13 @@ class Sliding(kvplugins.Policy):
             raise ValueError(f"sinks must be from 0 to {MAX_SINKS}, not {self.sinks}.")
         if self.sinks and self.window is None:
             raise ValueError("sinks need a forced window, as in sliding(window=1024, sinks=4).")
+        if self.reposition and not self.sinks:
+            raise ValueError("reposition moves the sinks, as in sliding(window=1024, sinks=4, reposition=True).")
 
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy | None:
         if layer.window:
             return kvplugins.Window(layer.window)
-        return kvplugins.Window(self.window, self.sinks) if self.window else None
+        return kvplugins.Window(self.window, self.sinks, self.reposition) if self.window else None
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
         return "window and sinks apply to full-attention layers only" if self.window and layer.window else None

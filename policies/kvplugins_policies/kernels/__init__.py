@@ -36,7 +36,7 @@ def attend(attention: kvplugins.Attention, packing: Packing | None) -> Tensor | 
 def understands(layer: kvplugins.Layer) -> tuple[str, ...]:
     """The optional fields of a call that `attend` reads on this layer. Only the C kernel reads any."""
     if layer.device == "cpu" and layer.dtype in abi.FORMATS and _enabled() and cpu.library():
-        return ("segments", "softcap", "sink_logits")
+        return ("segments", "starts", "softcap", "sink_logits")
     return ()
 
 

@@ -15,6 +15,8 @@ struct segment {
     i64 entries;
     const i64 *rows; /* the stored row that each row of the batch reads; NULL if each reads its own */
     const struct span *keys, *values, *key_scales, *value_scales;
+    const i64 *starts; /* `[stored rows, heads]` if uneven heads lie in one stored head, of `stored` entries; else NULL */
+    i64 stored;
 };
 
 /* Segments of one kind, which have `entries` in all. */

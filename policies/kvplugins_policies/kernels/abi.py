@@ -28,6 +28,8 @@ class Segment(Structure):
         *_fields(c_int64, "entries"),
         *_fields(c_void_p, "rows"),
         *_fields(_SpanPointer, "keys values key_scales value_scales"),
+        *_fields(c_void_p, "starts"),
+        *_fields(c_int64, "stored"),
     )
 
 

@@ -28,7 +28,8 @@ MAX_PORTABLE_EXACT_ROWS = 8
 def load(path: str) -> Any:
     """Open a build of `native.c`."""
     native = ctypes.CDLL(path)
-    if not hasattr(native, "kv_call_size") or native.kv_call_size() != ctypes.sizeof(abi.Call):
+    size = ctypes.sizeof(abi.Call) + ctypes.sizeof(abi.Segment)
+    if not hasattr(native, "kv_call_size") or native.kv_call_size() != size:
         raise OSError(f"{path} was built from another version. Reinstall kvplugins.")
     native.kv_attend.argtypes = [ctypes.POINTER(abi.Call), ctypes.c_int]
     native.kv_quantize.argtypes = [ctypes.POINTER(abi.Quantization), ctypes.c_int]

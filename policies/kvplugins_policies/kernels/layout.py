@@ -71,6 +71,11 @@ def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
     stored_rows, _, entries = sample.shape[:3]
     _check_rows(segment.rows, stored_rows, form.batch)
     outer = stored_rows, form.heads, entries
+    if segment.starts is not None:
+        _expect(segment.starts, (stored_rows, form.heads), torch.int64)
+        if not entries or segment.length < 0:
+            raise kvplugins.KVPluginsError("The attention kernel got uneven heads with no entries.")
+        outer, entries = (stored_rows, 1, entries), segment.length
     if not segment.sealed:
         _expect(keys.get("tokens"), (*outer, form.key_dim), form.key_dtype)
         _expect(values.get("tokens"), (*outer, form.value_dim), form.value_dtype)

@@ -87,7 +87,7 @@ int kv_best_level(void) { return 0; }
 #define FOR_LEVEL(level, name) name##_4
 #endif
 
-int kv_call_size(void) { return sizeof(struct call); }
+int kv_call_size(void) { return sizeof(struct call) + sizeof(struct segment); }
 int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
 void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
 

@@ -98,6 +98,10 @@ def columns(call: kvplugins.Attention, role: str, packing: Packing | None) -> Te
     runs = [_unpack(stored.blocks, role, packing)] if stored.blocks else []
     for segment in call.segments:
         parts = segment.keys if role == "keys" else segment.values
+        if segment.starts is not None:
+            rows = torch.arange(len(segment.starts)).view(-1, 1, 1)
+            entries = (segment.starts.unsqueeze(2) + torch.arange(segment.length)).clamp_min(0)
+            parts = {name: x[rows, 0, entries] for name, x in parts.items()}
         run = _unpack(parts, role, packing) if segment.sealed else parts["tokens"].float()
         runs.append(run if segment.rows is None else run[list(segment.rows)])
     x = torch.cat([*runs, stored.tail.float()], 2)[:, :, call.skip :]

@@ -81,6 +81,9 @@ def _describe(segment: kvplugins.Segment, form: Form) -> _Description:
     if segment.rows is not None:
         tensors.append(rows := torch.tensor(segment.rows, dtype=torch.int64, device="cpu"))
         struct.rows = rows.data_ptr()
+    if segment.starts is not None:
+        tensors.append(starts := segment.starts.to("cpu").contiguous())
+        struct.starts, struct.stored = starts.data_ptr(), next(iter(segment.keys.values())).shape[2]
     return _Description(form, entries, struct, tensors, [x.data_ptr() for x in tensors])
 
 

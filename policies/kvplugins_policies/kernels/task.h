@@ -34,8 +34,17 @@ struct source {
     const char *data[TILE], *scales[TILE];
 };
 
-INLINE void list_entries(const char **addresses, const struct span *span, i64 row, i64 head, i64 start, i64 count) {
-    const char *entry = at(span, row, head, start);
+/* Entries `start` to `start + count` of one of a segment's tensors. Those that an uneven head lacks, which the mask
+ * hides, get the address of one that is there. */
+INLINE void list_entries(const char **addresses, const struct task *task, const struct segment *segment,
+                         const struct span *span, i64 start, i64 count) {
+    const i64 row = segment->rows ? segment->rows[task->batch] : task->batch;
+    if (segment->starts) {
+        start += segment->starts[row * task->call->heads + task->head];
+        for (i64 i = 0; i < count; i++) addresses[i] = at(span, row, 0, least(most(start + i, 0), segment->stored - 1));
+        return;
+    }
+    const char *entry = at(span, row, task->head, start);
     for (i64 i = 0, step = span->step; i < count; i++, entry += step) addresses[i] = entry;
 }
 
@@ -48,13 +57,12 @@ INLINE void locate(const struct task *task, const struct region *region, i64 sta
     const struct segment *segment = region->segments;
     while (start >= segment->entries) start -= segment++->entries;
     for (i64 found = 0; found < count; segment++, start = 0) {
-        const i64 row = segment->rows ? segment->rows[task->batch] : task->batch;
         const i64 here = least(segment->entries - start, count - found);
-        list_entries(keys->data + found, segment->keys, row, task->head, start, here);
-        list_entries(values->data + found, segment->values, row, task->head, start, here);
+        list_entries(keys->data + found, task, segment, segment->keys, start, here);
+        list_entries(values->data + found, task, segment, segment->values, start, here);
         if (is_packed) {
-            list_entries(keys->scales + found, segment->key_scales, row, task->head, start, here);
-            list_entries(values->scales + found, segment->value_scales, row, task->head, start, here);
+            list_entries(keys->scales + found, task, segment, segment->key_scales, start, here);
+            list_entries(values->scales + found, task, segment, segment->value_scales, start, here);
         }
         found += here;
     }

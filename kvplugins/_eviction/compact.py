@@ -1,0 +1,51 @@
+"""Frees the tokens that do not stay. A head that keeps fewer than another gets holes, which attention must not see."""
+
+import torch
+from torch import Tensor
+
+from .._storage.entries import take
+from .._storage.holes import Layout, counted_from_the_end, right_aligned
+from .._storage.store import Store
+
+
+def compact(store: Store, stays: Tensor, usable: Tensor, equal_tails: bool) -> Layout:
+    """Keep these tokens, and seal what can be. Only `usable` ones may shape an encoding.
+
+    Each head fills its own blocks, so that their contents do not depend on any other. With `equal_tails`, all heads
+    are left with as many exact tokens, so that later blocks do not either.
+    """
+    size = store.block_tokens
+    sealed = store.blocks * size
+    exact, new_blocks = _for_sealing(store, stays[..., sealed:], equal_tails)
+    store.keep_tokens(exact.sources)
+    earlier = torch.arange(sealed, device=stays.device).expand(*stays.shape[:2], -1)
+    sources = torch.cat([earlier, exact.sources + sealed], 2)
+    is_filled = torch.cat([stays[..., :sealed], exact.is_filled], 2)
+    if new_blocks:
+        store.seal(new_blocks, (take(usable, sources) & is_filled)[..., sealed : sealed + new_blocks * size])
+    if not store.codec:
+        return Layout(sources, is_filled)
+
+    sealed = store.blocks * size
+    blocks = right_aligned(is_filled[..., :sealed].unflatten(2, (-1, size)).any(3))
+    store.keep_blocks(blocks.sources)
+    kept = blocks.of_tokens(size, range(sealed, sources.shape[2]))
+    return Layout(take(sources, kept.sources), take(is_filled, kept.sources) & kept.is_filled)
+
+
+def _for_sealing(store: Store, stays: Tensor, equal_tails: bool) -> tuple[Layout, int]:
+    """The exact tokens that stay as some blocks and a tail, each right-aligned; and the number of those blocks."""
+    if store.codec is None or store.codec.residual is None or not stays.shape[2]:
+        return right_aligned(stays), 0
+    size, residual = store.block_tokens, store.codec.residual
+    counts = stays.sum(2, keepdim=True)
+    if equal_tails:
+        tails, tail_columns = counts.clamp_max(residual), min(residual, stays.shape[2])
+    else:
+        tails = counts - (counts - residual).clamp_min(0) // size * size
+        tail_columns = int(tails.max())
+    blocks = -(-int((counts - tails).max()) // size)
+    in_blocks = tails + torch.arange(blocks * size, 0, -1, device=stays.device)
+    in_tail = torch.arange(tail_columns, 0, -1, device=stays.device).expand(*stays.shape[:2], -1)
+    is_filled = torch.cat([in_blocks <= counts, in_tail <= tails], 2)
+    return counted_from_the_end(stays, torch.cat([in_blocks, in_tail], 2), is_filled), blocks

@@ -1,0 +1,78 @@
+"""The queries that wait for the next scoring. A decode step only notes its own, which makes it cheap."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Asked(NamedTuple):
+    """What one call of attention asked of a layer."""
+
+    query: Tensor
+    """`[batch, query heads, queries, dim]`."""
+    scale: float
+    softcap: float | None
+    sink_logits: Tensor | None
+    """Broadcasts to `[batch, query heads, queries]`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queries:
+    """Those of positions `start` to `end`, as runs of named tensors with the positions along axis 2."""
+
+    start: int = 0
+    end: int = 0
+    runs: tuple[dict[str, Tensor], ...] = ()
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def extended(self, asked: Asked) -> "Queries":
+        query = asked.query.detach()
+        run = {"queries": query.clone()}
+        if asked.sink_logits is not None:
+            run["sink_logits"] = asked.sink_logits.detach().expand(query.shape[:3]).clone()
+        end, runs = self.end + query.shape[2], (*self.runs, run)
+        return Queries(start=self.start, end=end, runs=runs, scale=asked.scale, softcap=asked.softcap)
+
+    def joined(self) -> dict[str, Tensor]:
+        if len(self.runs) == 1:
+            return self.runs[0]
+        return {name: torch.cat([run[name] for run in self.runs], 2) for name in (self.runs[0] if self.runs else ())}
+
+    def between(self, start: int, end: int) -> "Queries":
+        """Those of these positions, as far as they are here. They keep no others alive."""
+        end = min(end, self.end)
+        start = min(max(start, self.start), end)
+        if (start, end) == (self.start, self.end):
+            return self
+        kept = slice(max(start - self.start, 0), max(end - self.start, 0))
+        run = {name: x[:, :, kept].clone() for name, x in self.joined().items()}
+        return replace(self, start=start, end=end, runs=(run,) if run else ())
+
+    def selected(self, rows: Tensor) -> "Queries":
+        run = {name: x.index_select(0, rows.to(x.device)) for name, x in self.joined().items()}
+        return replace(self, runs=(run,) if run else ())
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        if not self.runs:
+            return {}
+        numbers = {"scale": self.scale, "softcap": self.softcap or 0}
+        tensors = {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
+        return tensors | {"end": torch.tensor(self.end)} | {name: x.clone() for name, x in self.joined().items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], keys: Tensor, seen: int) -> "Queries":
+        """Invert `to_tensors`, for a layer with such `keys`."""
+        if not tensors:
+            return cls()
+        run = {name: tensors[name].clone() for name in ("queries", "sink_logits") if name in tensors}
+        rows, query_heads, count, dim = run["queries"].shape
+        end = int(tensors["end"])
+        fits = (rows, dim) == (len(keys), keys.shape[3]) and not query_heads % keys.shape[1] and count <= end <= seen
+        if not fits or any(x.shape[:3] != (rows, query_heads, count) for x in run.values()):
+            raise ValueError("the queries do not fit the keys")
+        scale, softcap = float(tensors["scale"]), float(tensors["softcap"]) or None
+        return cls(start=end - count, end=end, runs=(run,), scale=scale, softcap=softcap)

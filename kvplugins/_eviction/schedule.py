@@ -1,0 +1,70 @@
+"""When a layer's tokens are scored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._policy import Score
+
+_MARKS = ("prompt_end", "checked", "settled")
+
+
+def interval(score: Score) -> int:
+    """The tokens between two scorings under a budget: by default a sixteenth of it, but more of a small one."""
+    budget = score.budget or 0
+    return score.every or max(min(budget // 16, 256), min(budget // 4, 16), 1)
+
+
+@dataclass
+class Schedule:
+    """A scoring is due after each part of the prompt, and under a budget at every `interval` tokens from its end.
+
+    Counting from there, and not from a row's first token, makes all rows of a batch due together.
+    """
+
+    every: int | None
+    """None under `keep`."""
+    prompt_end: int = 0
+    """0 until the prompt is in."""
+    checked: int = 0
+    """The length up to which all that was due is done."""
+    settled: int = 0
+    """The length at the last thing done that a crop cannot undo."""
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing will ever be due again."""
+        return self.every is None and 0 < self.prompt_end <= self.checked
+
+    @property
+    def awaits_prompt_end(self) -> bool:
+        return self.every is None and not self.is_over
+
+    def appended(self, seen: int, announced: int) -> None:
+        """`announced` is where the caller's prompt ends. If it is 0, this update is the prompt."""
+        if not self.prompt_end and seen >= announced:
+            self.prompt_end = announced or seen
+
+    def is_due(self, seen: int) -> bool:
+        if seen == self.checked or self.is_over:
+            return False
+        if self.every is None or not 0 < self.prompt_end <= self.checked:
+            return True
+        return (seen - self.prompt_end) // self.every > (self.checked - self.prompt_end) // self.every
+
+    def cropped(self, seen: int, was_recorded: bool) -> None:
+        """A crop into the prompt opens it again, unless it only takes back drafts that came with the prompt."""
+        if seen < self.prompt_end:
+            self.prompt_end = seen if was_recorded and self.checked < seen else 0
+        self.checked = min(self.checked, seen)
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return {name: torch.tensor(getattr(self, name)) for name in _MARKS}
+
+    def restore(self, tensors: Mapping[str, Tensor], seen: int) -> None:
+        for name in _MARKS:
+            if not 0 <= (mark := int(tensors[name])) <= seen:
+                raise ValueError(f"{name} is {mark}, which does not lie within a length of {seen}")
+            setattr(self, name, mark)

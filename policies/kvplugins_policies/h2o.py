@@ -1,0 +1,27 @@
+"""H2O, the heavy-hitter oracle (Zhang et al., 2023, arXiv 2306.14048)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+
+@dataclass(frozen=True)
+class H2O(kvplugins.Score):
+    """The tokens with the most attention so far. The share `recent` of those that stay is the latest ones."""
+
+    recent: float = 0.5
+
+    needs = ("summed_attention",)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.recent <= 1:
+            raise ValueError(f"recent is a share, from 0 to 1, not {self.recent}.")
+
+    def score(self, view: kvplugins.View) -> Tensor:
+        assert view.summed_attention is not None
+        recent = view.count.new_tensor([int(self.recent * count) for count in view.count.flatten().tolist()])
+        age = view.positions.amax((1, 2), keepdim=True) - view.positions
+        return view.summed_attention.masked_fill(age < recent.view_as(view.count), torch.inf)
