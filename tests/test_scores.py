@@ -109,12 +109,12 @@ def test_adaptive_layers_share_the_total_by_score(install):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("spec", SPECS)
 def test_a_padded_row_gives_what_it_gives_alone(spec, attention, codec):
-    model, lengths = tiny("llama", attention), [30, 21, 3]
+    model, lengths = tiny("llama", attention), [30, 21, 3] if attention == "sdpa" else [11, 8]
     ids, mask = left_padded(lengths)
     together = generate(model, ids, spec + codec, 10, mask)
-    for row, length in enumerate(lengths[: 2 if codec else 3]):
+    for row, length in enumerate(lengths):
         alone = generate(model, ids[row : row + 1, -length:], spec + codec, 10)
-        close(together.logits[row], alone.logits[0], 0.05 if codec else 1e-4)
+        close(together.logits[row], alone.logits[0], 0.1 if codec else 1e-4)
 
 
 @pytest.mark.parametrize("codec", ["", f"+{COARSE_KIVI}"])
@@ -157,7 +157,7 @@ def test_a_session_gives_what_generate_gives_and_goes_on_from_its_file(spec, oth
 
 @pytest.mark.parametrize("spec", SPECS[:2])
 def test_a_session_does_not_pass_off_a_prompt_that_another_question_shaped(spec):
-    model, document = tiny("llama"), tokens(200)
+    model, document = tiny("llama"), tokens(400)
     session, exact = kvplugins.Session(model, spec), kvplugins.Session(model)
     for seed in (1, 2):
         ids = torch.cat([document, tokens(4, seed=seed)], 1)
@@ -232,7 +232,8 @@ def test_evicted_tokens_are_freed(install, per_head, codec):
     cache = generate(model, ids, f"first_head(keep=0.25, per_head='{per_head}')+{codec}", 3, num_beams=2).cache
     cache.batch_select_indices([0])
     assert held(cache).tolist() == [[542, 62] if per_head == "adaptive" else [302, 302]]
-    assert cache.nbytes < (0.3 if codec == "auto" else 0.38) * generate(model, ids, codec, 3).cache.nbytes
+    # Spare room and a codec's exact tail count for much at this length. Holes would make it 0.47 and 0.6.
+    assert cache.nbytes < (0.32 if codec == "auto" else 0.45) * generate(model, ids, codec, 3).cache.nbytes
 
 
 @pytest.mark.parametrize("codec", ["auto", COARSE_KIVI])

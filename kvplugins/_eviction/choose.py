@@ -21,7 +21,7 @@ def staying(score: Score, scores: Tensor, counts: Tensor, store: Store) -> Tenso
     if sealed:
         assert store.codec is not None and store.codec.residual is not None
         # Within these bounds, heads with equal counts end up with equally many blocks, and so with no holes.
-        fewest = -((of_exact.shape[2] - counts) // size)
+        fewest = -(((of_exact > -torch.inf).sum(2, keepdim=True) - counts) // size)
         most = (counts - store.codec.residual) // size
         blocks = (stays[..., :sealed].sum(2, keepdim=True) // size).maximum(fewest).minimum(most).clamp_min(0)
         block_stays = among_best(of_blocks, blocks)

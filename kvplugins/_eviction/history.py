@@ -13,6 +13,7 @@ from .._errors import KVPluginsError, UnfinishedError
 from .._format import layer as layer_format
 from .._policy import Score
 from .._storage.choices import Choices
+from .._storage.coding import sealable_blocks
 from .._storage.entries import KEYS, Entries, named, of_role, take
 from .._storage.history import History
 from .._storage.keepers import KeepChosen
@@ -175,11 +176,16 @@ class ScoredHistory(History):
         self._observed, self.schedule.settled = end, self.seen
 
     def _evict(self, offer: _Offer) -> None:
-        rule, ranks = self._rule, self._ranks()
-        stays = staying(rule, offer.scores, offer.kept, self.store) | (~offer.is_over & (offer.scores > -torch.inf))
-        if rewrites(rule):
+        stays = staying(self._rule, offer.scores, offer.kept, self.store) | (
+            ~offer.is_over & (offer.scores > -torch.inf)
+        )
+        if rewrites(self._rule):
             self._rewrite(stays, offer.is_over)
-        stays = torch.nn.functional.pad(stays, (0, ranks.shape[2] - stays.shape[2]), value=True)
+        self._keep_only(torch.nn.functional.pad(stays, (0, self.store.length - stays.shape[2]), value=True))
+
+    def _keep_only(self, stays: Tensor) -> None:
+        """Free all other tokens, and seal what can be."""
+        rule, ranks = self._rule, self._ranks()
         positions = self._positions(self.store.length).expand_as(ranks)
         counts_follow_scores = rule.per_layer == "adaptive" or has_uneven_heads(rule)
         layout = compact(self.store, stays, ranks >= self._first_count, bool(rule.keep) and counts_follow_scores)
@@ -216,8 +222,12 @@ class ScoredHistory(History):
             self._queries, self._memory = Queries(), Memory()
         else:
             self._queries = self._queries.between(self.seen - self._rule.window, self.seen)
-        has_sealed = self.keeper.evicted_at == self.seen
-        if not has_sealed and (self._rule.budget or schedule.is_over):
+        if self.keeper.evicted_at == self.seen or schedule.awaits_prompt_end:
+            return
+        store = self.store
+        if self._rule.budget and self.padding.real is not None and sealable_blocks(store.codec, store.exact.length):
+            self._keep_only(self._ranks() >= 0)  # blocks will go whole, so they must be those that the row has alone
+        else:
             super().settle()
 
     # Going back, rows and copies
