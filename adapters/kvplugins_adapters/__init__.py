@@ -13,6 +13,7 @@ from .families import (
 )
 from .generic import Generic
 from .own_state import OwnState
+from .rotations import Rotations
 
 
 @kvplugins.hookimpl
@@ -26,5 +27,6 @@ def register_adapters() -> dict[str, type[kvplugins.Adapter]]:
         "positions": Positions,
         "recurrent": Recurrent,
         "reworked_cache": ReworkedCache,
+        "rotations": Rotations,
         "sparse_attention": SparseAttention,
     }
