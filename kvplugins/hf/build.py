@@ -13,6 +13,7 @@ from .._plan import Plan
 from .._planner import make_plan
 from .._registry import registry
 from .cache import PluginCache, PluginEncoderDecoderCache
+from .frequencies import loaded_rotations
 from .layers import first_description
 from .steps import guard_peft
 
@@ -28,7 +29,8 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
         raise KVPluginsError(" ".join(["No adapter is installed. Reinstall kvplugins with pip.", *registry().failures]))
     architecture = first_description(config, model if isinstance(model, torch.nn.Module) else None)
     claims = sorted(registry().adapters, key=lambda claim: claim.value.priority)
-    for _, peers in groupby(claims, lambda claim: claim.value.priority):
+    built_in = architecture
+    for priority, peers in groupby(claims, lambda claim: claim.value.priority):
         packages: dict[str, None] = {}
         for claim in peers:
             adapted = claim.value.adapt(config, architecture)
@@ -42,17 +44,22 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
                 f"The adapters of {' and '.join(packages)} both describe {config.model_type} at the same priority. "
                 "Uninstall all but one."
             )
+        if priority < 0:
+            built_in = architecture
 
     facts: dict[str, Any] = {"max_tokens": max_tokens and max_tokens + architecture.prefix_tokens}
+    rotations = {}
     if isinstance(model, torch.nn.Module):
         loaded: Any = model
         facts |= {"dtype": loaded.dtype, "device": loaded.device.type.replace("meta", "cpu")}
+        rotations = loaded_rotations(model, architecture.layers, built_in.layers)
         if hasattr(loaded, "generate") and not loaded._supports_default_dynamic_cache():
             architecture = replace(architecture, takes_cache=False)
     elif accelerator := torch.accelerator.current_accelerator(check_available=True):
         facts["device"] = accelerator.type
     layers = architecture.layers if architecture.takes_cache else ()
-    return replace(architecture, layers=tuple(replace(layer, **facts) for layer in layers))
+    layers = tuple(replace(layer, rotation=rotations.get(layer.rotation, layer.rotation), **facts) for layer in layers)
+    return replace(architecture, layers=layers)
 
 
 def plan(model: Any, spec: str = "auto", **options: Any) -> Plan:
