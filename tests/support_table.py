@@ -14,7 +14,7 @@ from kvplugins_policies.kernels import cpu
 from models import CONFIGS, SMALL_KIVI, build, close, generate, tokens
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-models.md"
-COLUMNS = ["Model type", "Layers", "`auto`", "`kivi`", "Fused", "`static`", "Forced window", "Uneven"]
+COLUMNS = ["Model type", "Layers", "`auto`", "`kivi`", "Fused", "`static`", "Forced window", "Uneven", "Scores"]
 HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|\n"
 WINDOW, SINKS = 3, 1
 
@@ -153,8 +153,14 @@ def row(name):
         with mock.patch("kvplugins.hf.cache.wider_masks", whole_masks):
             close(run(f"sliding(window={WINDOW}, sinks={SINKS})", steps).logits, window.logits)
 
+    # With room for nothing but its window and its sinks, a score is a forced window that must have seen the queries.
+    with mock.patch.object(kvplugins.installed_policies()["snapkv"], "sinks", SINKS):
+        scored = run(f"snapkv(budget={WINDOW - 1 + SINKS}, window={WINDOW - 1}, every=1, per_head='adaptive')", steps)
+    if scored:
+        close(scored.logits, window.logits)
+
     kinds = dict.fromkeys(layer.layer.kind.removesuffix("_attention") for layer in kvplugins.plan(model).layers)
-    cells = ["yes" if works else "no" for works in (auto, kivi, kernel.called, static, forces, is_uneven)]
+    cells = ["yes" if works else "no" for works in (auto, kivi, kernel.called, static, forces, is_uneven, scored)]
     return f"| {name} | {', '.join(kinds) or 'takes no cache'} | {' | '.join(cells)} |\n"
 
 

@@ -95,6 +95,16 @@ def test_the_kernel_gives_what_the_models_own_eager_attention_does(
     assert len(kernel_calls) == 2 * sum(is_long)
 
 
+@pytest.mark.parametrize("kernels", ["on", "off"])
+@pytest.mark.parametrize("spec", ["h2o(keep=0.95, per_head='adaptive')", "tova(budget=20)", "quest(budget=20)"])
+@pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
+def test_scores_and_selections_give_the_same_under_any_attention(attention, spec, kernels, loaded, monkeypatch):
+    monkeypatch.setenv("KVPLUGINS_KERNELS", kernels)
+    ids, mask = left_padded([150, 17])
+    expected = generate(tiny("llama"), ids, spec, 4, mask, prefill_chunk_size=90)
+    close(generate(loaded("llama", attention), ids, spec, 4, mask, prefill_chunk_size=90).logits, expected.logits, 3e-4)
+
+
 def test_a_model_that_does_not_pass_output_attentions_on_still_gets_them():
     model = tiny("falcon", "eager")
     ours, stock = (generate(model, tokens(140), spec, 2, output_attentions=True) for spec in ("auto", None))

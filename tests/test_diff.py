@@ -134,3 +134,20 @@ def test_causes_that_lie_in_the_model_are_named():
 def test_bad_arguments(options):
     with pytest.raises(kvplugins.KVPluginsError):
         kvplugins.diff(tiny("llama"), tokens(3), **options)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "h2o(keep=0.5, per_head='adaptive')",
+        "tova(budget=8)",
+        "quest(budget=8)",
+        "sliding(window=6, sinks=2, reposition=True)",
+    ],
+)
+def test_published_methods_differ_from_auto_as_expected_and_not_between_a_batch_and_its_rows(spec):
+    model, (ids, mask) = tiny("llama"), left_padded([20, 13])
+    report = kvplugins.diff(model, ids, spec, attention_mask=mask, steps=3)
+    assert report.divergence.step == 1 and "are expected to differ" in str(report)
+    assert kvplugins.diff(model, ids, spec, mode="batch", attention_mask=mask, steps=3).divergence is None
+    assert kvplugins.diff(model, ids, spec, against=spec, attention_mask=mask, steps=3).divergence is None

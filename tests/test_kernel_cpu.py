@@ -83,6 +83,20 @@ def test_each_row_reads_the_stored_row_that_the_segment_names(attend):
     assert attend(call, None).flatten().tolist() == pytest.approx([303 / 3, 36 / 3, 309 / 3])
 
 
+@pytest.mark.parametrize("attend", attenders())
+def test_uneven_heads_read_from_their_starts_and_never_outside_the_segment(attend):
+    stored = torch.tensor([1.0, 2, 10, 20, 30, 40]).view(1, 1, 6, 1)  # two tokens of one head, then four of the other
+    segment = kvplugins.Segment(
+        keys={"tokens": stored * 0}, values={"tokens": stored}, sealed=False, starts=torch.tensor([[-2, 2]]), length=4
+    )
+    nothing = torch.zeros(1, 2, 0, 1)
+    mask = torch.tensor([[False, False, True, True], [True] * 4]).view(1, 2, 1, 4)
+    call = replace(exact_call(torch.ones(1, 2, 1, 1), nothing, nothing), segments=[segment], mask=mask, length=4)
+    assert attend(call, None).flatten().tolist() == [1.5, 25]
+    far_off = replace(call, segments=[replace(segment, starts=torch.tensor([[-(2**40), 2**40]]))])
+    assert cpu.attend(far_off, None).flatten().tolist() == [1, 40]
+
+
 def test_the_reference_is_torchs_attention_where_that_applies():
     for seed in range(20):
         call, packing = random_call(seed)

@@ -1,10 +1,13 @@
+import json
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 from kvplugins_keynorm import KeyNorm
+from typer.testing import CliRunner
 
 import kvplugins
+from kvplugins._cli import app
 from kvplugins._registry import registry
 from models import layers_config, noise
 
@@ -47,6 +50,15 @@ def test_a_name_claimed_twice_fails_only_when_used(install):
     assert kvplugins.plan(CONFIG, "full").spec == "full"
     with pytest.raises(kvplugins.KVPluginsError, match="claimed by kvplugins and kvplugins-rival"):
         kvplugins.plan(CONFIG, "kivi")
+
+
+def test_a_package_keeps_its_name_against_a_later_built_in(install):
+    install(package="kvplugins-early", snapkv=KeyNorm)
+    assert kvplugins.installed_policies()["snapkv"] is KeyNorm
+    assert type(kvplugins.plan(CONFIG, "snapkv(budget=8, recent=2)").layers[0].retention) is KeyNorm
+    listed = json.loads(CliRunner().invoke(app, ["list", "--json"]).stdout)
+    assert [policy["package"] for policy in listed["policies"] if policy["name"] == "snapkv"] == ["kvplugins-early"]
+    assert "kvplugins-early, which keeps it" in listed["problems"][0]
 
 
 def test_a_required_option_is_asked_for_with_an_example(install):

@@ -148,7 +148,8 @@ def test_a_session_gives_what_generate_gives_and_goes_on_from_its_file(spec, oth
     ids = torch.cat([first.sequences, tokens(5, rows=2, seed=3)], 1)
     mask = torch.nn.functional.pad(mask, (0, 10), value=1)
     loaded = kvplugins.Session.load(tmp_path / "session", model)
-    assert generate(loaded, ids, None, 5, mask).logits.equal((second := generate(session, ids, None, 5, mask)).logits)
+    second = generate(session, ids, None, 5, mask)
+    assert generate(loaded, ids, None, 5, mask).logits.equal(second.logits)
     assert loaded.reused == 30
     close(
         second.logits, generate(model, ids, None, 5, mask, cache=plain.cache).logits, 0.3 if "kivi" in others else 1e-4

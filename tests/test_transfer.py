@@ -93,3 +93,22 @@ def test_late_copies_change_no_logit(machine, spec, options):
     placed = generate(model, ids, f"{spec}+offloaded(to='cpu')", new=16, **options)
     assert placed.logits.equal(generate(model, ids, spec, new=16, **options).logits)
     assert "compute waits for side" in machine.log
+
+
+@pytest.mark.parametrize(
+    "spec", ["quest(budget=8)", f"quest(budget=8)+{SMALL_KIVI}", "h2o(budget=9, per_head='adaptive')"]
+)
+def test_late_copies_change_no_logit_of_a_score_or_a_selection(machine, spec):
+    model, ids = tiny("llama"), tokens(20)
+    placed = generate(model, ids, f"{spec}+offloaded(to='cpu')", new=8, num_beams=2)
+    assert placed.logits.equal(generate(model, ids, spec, new=8, num_beams=2).logits)
+
+
+def test_a_selection_fetches_no_whole_layer(machine):
+    model = tiny("llama")
+    cache = generate(model, tokens(60), "quest(budget=16, whole_layers=0)+offloaded(to='cpu')", new=1).cache
+    machine.log.clear()
+    for _ in range(6):
+        model(tokens(1), cache=cache)
+    fetched = [int(entry.split()[1]) for entry in machine.log if entry.startswith("fetch")]
+    assert fetched and max(fetched) <= 8  # only the latest keys, to sum up a block

@@ -55,7 +55,12 @@ class UnevenBuffer(Buffer):
         columns = torch.arange(start, start + length, device=device)
         slots = (self.starts.unsqueeze(2) + columns).maximum(self._firsts.unsqueeze(2))
         rows = torch.arange(self.rows, device=device).view(-1, 1, 1)
-        return {name: picked(x, rows, torch.zeros_like(rows), slots) for name, x in self.tensors.items()}
+        outermost = 2 if self.link else 0  # as in any buffer that is copied to a device
+        rows, slots = rows.movedim(outermost, 0), slots.movedim(outermost, 0)
+        return {
+            name: picked(x, rows, torch.zeros_like(rows), slots).movedim(0, outermost)
+            for name, x in self.tensors.items()
+        }
 
     def excerpt(self, rows: Sequence[int], start: int, length: int, home: Home) -> "UnevenBuffer":
         """A new buffer with some rows and columns."""

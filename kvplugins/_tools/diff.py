@@ -159,7 +159,11 @@ def _about_loss(plans: list[Plan], declared: float, found: _Comparison) -> str |
         return None
     if found.divergence and not found.after_loss:
         return f"{lossy} is lossy, but has lost nothing that leads here: this difference is not expected."
-    amount = f"by about {declared:g} in quantized tokens, and by more" if declared else "once a token is evicted,"
+    amount = (
+        f"by about {declared:g} in quantized tokens, and by more"
+        if declared
+        else "once a token is evicted or not read,"
+    )
     return (
         f"{lossy} is lossy, so the sides are expected to differ {amount} in later layers. Use 'auto' to rule that out."
     )

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plan import Plan
-from .._policy import Retention, Window
+from .._attention.handles import Handle
+from .._eviction.declarations import rewrites
+from .._plan import LayerPlan, Plan
+from .._policy import Retention, Score, Window
 from .._storage.entries import take
 from ..hf.build import build_cache
 from ..hf.cache import PluginCache
@@ -114,15 +116,23 @@ class _Run:
                 x, after_loss = torch.cat([earlier, x], 2), torch.cat([earlier_after_loss, after_loss], 1)
             self._given[layer_idx, role] = x, after_loss
             self._note_tokens(layer_idx, role, returned[:, :, : columns.shape[2]].float().cpu(), columns, seen)
-        return result if self._fused else (result[0].clone(), result[1].clone())
+        if isinstance(keys := result[0], Handle):
+            keys.step.offered &= self._fused
+            if keys.step.selector:
+                reads_some = seen + 1 - self._paddings > keys.step.selector.rule.budget
+                self._first_lossy_layer[reads_some] = self._first_lossy_layer[reads_some].clamp(max=layer_idx)
+        return result
 
     def _columns(self, layer: PluginLayer, new: Tensor) -> Tensor:
-        """`[batch, heads, tokens]`: the column in the whole sequence of each token that the update will return."""
+        """`[batch, heads, tokens]`: the column in the whole sequence of each token that the update will return.
+
+        A column that holds no token has -1.
+        """
         seen, (rows, heads, count, _), kept = layer.get_seq_length(), new.shape, layer.plan.retention
         offset = layer.get_mask_sizes(count)[1]
         columns = torch.arange(offset, seen + count, device="cpu").repeat(rows, heads, 1)
-        if isinstance(kept, Retention) and seen:
-            columns[..., : seen - offset] = layer.parts["kv"].state()["positions"]
+        if isinstance(kept, Retention) and (positions := layer.parts["kv"].state().get("positions")) is not None:
+            columns[..., : seen - offset] = positions
         elif isinstance(kept, Window):
             columns[..., : kept.sinks] -= (offset - self._paddings).clamp_min(0).view(-1, 1, 1)
         return columns
@@ -130,11 +140,13 @@ class _Run:
     def _note_tokens(self, index: int, role: str, returned: Tensor, columns: Tensor, seen: int) -> None:
         """Note each token at its own position, and whether the layer has lost anything."""
         plan, (given, after_loss) = self._cache.layers[index].plan, self._given[index, role]
-        contents = torch.zeros_like(given).scatter(2, columns.unsqueeze(3).expand_as(returned), returned)
+        given = torch.nn.functional.pad(given, (0, 0, 0, 1))  # a spare column takes those that hold no token
+        columns = columns % given.shape[2]
+        contents = torch.zeros_like(given).scatter(2, columns.unsqueeze(3).expand_as(returned), returned)[:, :, :-1]
         nothing = after_loss.new_zeros(given.shape[:3])
-        held = nothing.scatter(2, columns, True)
-        may_change = (columns < seen) & (plan.tolerance > 0)
-        changed = nothing.scatter(2, columns, (returned != take(given, columns)).any(3) & may_change).any(1)
+        held = nothing.scatter(2, columns, True)[..., :-1]
+        may_change = (columns < seen) & _changes_tokens(plan)
+        changed = nothing.scatter(2, columns, (returned != take(given, columns)).any(3) & may_change).any(1)[:, :-1]
         lost = changed if plan.retention in (Window(), Window(plan.layer.window)) else changed | ~held.all(1)
         spans = []
         for row, padding in enumerate(self._paddings.tolist()):
@@ -156,6 +168,13 @@ class _Run:
         rows = [entries[:count].repeat_interleave(group_size, 0) for entries, count in zip(stream, complete)]
         self._note((layer_idx, f"index {name}"), [0] * len(rows), rows)
         return stream
+
+
+def _changes_tokens(plan: LayerPlan) -> bool:
+    """Whether the plan declares that tokens may come back other than they went in."""
+    kept = plan.retention
+    is_moved = isinstance(kept, Window) and kept.reposition
+    return plan.tolerance > 0 or is_moved or (isinstance(kept, Score) and rewrites(kept))
 
 
 def _over(span: Span, earlier: Span) -> Span:

@@ -1,0 +1,163 @@
+"""What a `Score` or a `Selection` of a third party can rely on, against hand-written tables."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+import kvplugins
+from models import SMALL_KIVI, generate, layers_config, numbered, tiny, tokens
+
+
+@pytest.fixture
+def fed(install):
+    """Makes a cache of one layer under a score, and returns it with a function that feeds rows of numbers."""
+
+    def make(score, options):
+        install(mine=score)
+        cache = kvplugins.make_cache(layers_config("full"), f"mine({options})")
+
+        def feed(*rows):
+            cache.update(numbered(*rows), numbered(*rows), 0)
+            return cache.layers[0].values[:, 0, :, 0].tolist()
+
+        return cache, feed
+
+    return make
+
+
+class Largest(kvplugins.Score):
+    def score(self, view):
+        return view.keys[..., 0]
+
+
+def test_a_budget_is_enforced_after_the_prompt_and_then_every_so_many_tokens(fed):
+    _, feed = fed(Largest, "budget=2, every=3")
+    assert feed([5, 1, 9, 2]) == [[5, 9]]
+    assert feed([3]) == [[5, 9, 3]]
+    assert feed([7]) == [[5, 9, 3, 7]]
+    assert feed([4]) == [[9, 7]]
+    assert feed([8, 1, 1, 1]) == [[9, 8]]
+
+
+def test_the_window_and_the_sinks_stay_and_count(fed):
+    _, feed = fed(type("Guarded", (Largest,), {"window": 2, "sinks": 1}), "keep=0.5")
+    assert feed([0, 5, 9, 6, 7, 3, 1, 2]) == [[0, 9, 1, 2]]
+
+
+def test_state_follows_its_tokens_and_rows_through_a_crop_and_a_load(fed):
+    class Ageing(kvplugins.Score):
+        """A token's worth is its number, less one for each scoring that it has been through."""
+
+        def observe(self, view):
+            ages = view.state.get("age", torch.zeros_like(view.positions)) + 1
+            seen = view.row_state.get("seen", 0) + view.keys[:, 0, -view.new :, 0].sum(1)
+            return replace(view, state={"age": ages}, row_state={"seen": seen})
+
+        def score(self, view):
+            return view.keys[..., 0] - view.state["age"]
+
+    cache, feed = fed(Ageing, "budget=2, every=2")
+    assert feed([4, 1, 9], [1, 8, 3]) == [[4, 9], [8, 3]]
+    cache.batch_select_indices([1, 0])
+    feed([100], [100])
+    cache.crop(-1)
+    cache.load_state(cache.state())
+    assert feed([2.5, 0], [0, 2.5]) == [[8, 2.5], [4, 9]]
+    state = cache.state()
+    assert state["0.kv.score.state.age"].tolist() == [[[2, 1]], [[2, 2]]]
+    assert state["0.kv.score.row_state.seen"].tolist() == [14.5, 16.5]
+
+
+def test_rewrite_changes_only_what_stays_and_only_in_rows_that_lose_tokens(fed):
+    class Summing(Largest):
+        def rewrite(self, view, stays):
+            lost = (view.values * ~stays.unsqueeze(3)).sum(2, keepdim=True)
+            return replace(view, values=view.values * 10 + lost)
+
+    cache, feed = fed(Summing, "budget=2")
+    cache.set_attention_mask(torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]]))
+    assert feed([5, 1, 9, 2], [7, 7, 3, 4]) == [[53, 93], [3, 4]]
+
+
+def test_head_counts_can_apply_a_threshold(fed):
+    class Above(Largest):
+        def head_counts(self, view, scores):
+            return (scores > 4).sum(2, keepdim=True)
+
+    cache, feed = fed(Above, "keep=1")
+    assert feed([5, 1, 9, 6], [1, 8, 2, 3]) == [[5, 9, 6], [8, 8, 8]]
+    assert cache.state()["0.kv.positions"].tolist() == [[[0, 2, 3]], [[-1, -1, 1]]]
+
+
+def test_a_score_cannot_damage_the_cache_through_its_view(fed):
+    class Careless(kvplugins.Score):
+        def score(self, view):
+            view.values.zero_()
+            view.count.zero_()
+            return view.positions.neg_()
+
+    assert fed(Careless, "keep=0.5")[1]([5, 1, 9, 2]) == [[5, 1]]
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"needs": "queries"}, "needs must be a tuple"),
+        ({"needs": ("hidden_states",)}, "needs must be a tuple"),
+        ({"score": lambda self, view: view.keys}, "score must return"),
+        ({"score": lambda self, view: view.attention()}, "needs queries"),
+        ({"observe": lambda self, view: None}, "observe must return a view"),
+        ({"observe": lambda self, view: replace(view, state={"x": view.count})}, "shape begins with"),
+        ({"observe": lambda self, view: replace(view, row_state={"x": 1})}, "must be a tensor"),
+        ({"head_counts": lambda self, view, scores: view.count / 2}, "must return integers"),
+        ({"rewrite": lambda self, view, stays: replace(view, keys=view.keys[:, :, :2])}, "of the shape that it got"),
+        ({"rewrite": lambda self, view, stays: replace(view, values=view.values / 0)}, "infinite or NaN"),
+    ],
+)
+def test_an_authors_mistake_is_named(install, members, message):
+    install(mine=type("Mine", (Largest,), members))
+    with pytest.raises(kvplugins.KVPluginsError, match=message):
+        generate(tiny("llama"), tokens(12), "mine(keep=0.5)", 2)
+
+
+@pytest.mark.parametrize("member", ["summarize", "rank"])
+def test_a_selection_of_the_wrong_shape_is_named(install, member):
+    install(mine=type("Mine", (kvplugins.installed_policies()["quest"],), {member: lambda self, x, *others: x}))
+    with pytest.raises(kvplugins.KVPluginsError, match=f"{member} must return"):
+        generate(tiny("llama"), tokens(20), "mine(budget=8)", 2)
+
+
+def test_a_score_that_raises_after_attention_leaves_a_cache_that_refuses_to_go_on(install):
+    @dataclass(frozen=True)
+    class Failing(kvplugins.Score):
+        needs = ("queries",)
+
+        def score(self, view):
+            raise ZeroDivisionError
+
+    install(mine=Failing)
+    model, cache = tiny("llama"), kvplugins.make_cache(tiny("llama"), "mine(budget=8, every=4)")
+    model(tokens(6), cache=cache)
+    with pytest.raises(ZeroDivisionError):
+        model(tokens(4), cache=cache)
+    with pytest.raises(kvplugins.KVPluginsError, match="middle of a step"):
+        model(tokens(1), cache=cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoiled"),
+    [
+        ("positions", lambda x: x - 2),
+        ("score.settled", lambda x: x + 100),
+        ("score.asked.queries", lambda x: x[..., 1:]),
+        ("score.summed_attention", lambda x: x[:, :1]),
+        ("score.checked", None),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(name, spoiled):
+    cache = generate(tiny("llama"), tokens(20), f"h2o(budget=8, every=4)+{SMALL_KIVI}", 3).cache
+    state = cache.state()
+    x = state.pop(f"0.kv.{name}")
+    with pytest.raises(kvplugins.KVPluginsError, match="does not fit"):
+        cache.load_state(state | ({f"0.kv.{name}": spoiled(x)} if spoiled else {}))
