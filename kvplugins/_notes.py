@@ -51,7 +51,7 @@ def engine_notes(plan: LayerPlan) -> Iterator[str]:
 def _score_note(score: Score) -> str:
     when = f"every {interval(score)} tokens" if score.budget else "after the first prompt"
     if has_own_counts(score):
-        return f"lossy: keeps what the score counts, {when}"
+        return f"lossy: keeps what the score counts, {when}; estimated as all tokens"
     amount = f"{score.budget} tokens" if score.budget else f"{score.keep:g} of the tokens"
     is_mean = (score.per_layer, score.per_head) != ("uniform", "uniform")
     return f"lossy: keeps {amount}{' on average' * is_mean} by score, {when}"

@@ -30,6 +30,8 @@ class View:
     layer: Layer
     count: Tensor = field(default_factory=lambda: torch.empty(0, 1, 1, dtype=torch.long))
     """`[batch, 1, 1]`: how many tokens of a head will stay, on average."""
+    since_prompt: int = -1
+    """How many tokens have come since the end of the prompt: 0 at its end, and -1 before."""
     new: int = 0
     """In `observe`: how many of the last columns have come since its last call."""
     state: Mapping[str, Tensor] = field(default_factory=dict)
@@ -60,7 +62,7 @@ class View:
 
         It is summed over the queries, and averaged over the query heads that share a stored head.
         """
-        if self.queries is None or self.query_positions is None:
+        if self.queries is None or self.query_positions is None or not self.queries.shape[2]:
             raise KVPluginsError("view.attention() needs queries. Give the score needs = ('queries',) and a window.")
         rows, heads, tokens, _ = self.keys.shape
         query_heads, count = self.queries.shape[1:3]

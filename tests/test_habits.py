@@ -213,5 +213,5 @@ def test_a_score_keeps_real_tokens_that_share_a_block_with_padding(attention, ke
 def test_that_is_refused_where_the_host_cannot_hide_the_padding(install):
     install(firsts=FirstAndLatest)
     ids, mask = left_padded([12, 5])
-    with pytest.raises(kvplugins.KVPluginsError, match="blocks keep some padding"):
+    with pytest.raises(kvplugins.KVPluginsError, match="rows keep some padding"):
         generate(tiny("deepseek_v3"), ids, BLOCKS, mask=mask)

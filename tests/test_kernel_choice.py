@@ -15,7 +15,7 @@ from kvplugins_policies.kivi import Kivi
 
 @pytest.mark.parametrize("codec", [Kivi(), Exact()])
 def test_codecs_understand_the_optional_fields_only_where_the_c_kernel_serves(codec, monkeypatch):
-    assert set(codec.understands(LAYER)) == {"segments", "softcap", "sink_logits"}
+    assert set(codec.understands(LAYER)) == {"segments", "starts", "softcap", "sink_logits"}
     assert not codec.understands(replace(LAYER, device="cuda"))
     assert not codec.understands(replace(LAYER, dtype=torch.float64))
     monkeypatch.setenv(kernels.SWITCH, "off")

@@ -1,9 +1,8 @@
 """examples/merging, against a plain loop."""
 
-import importlib
 from dataclasses import dataclass
-from pathlib import Path
 
+import kvplugins_merging
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -17,11 +16,9 @@ KEEP = f"merging(keep=0.5, {OPTIONS})"
 
 
 @pytest.fixture(autouse=True)
-def example(install, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples" / "merging")
-    module = importlib.import_module("kvplugins_merging")
-    install(module)
-    return module
+def example(install):
+    install(kvplugins_merging)
+    return kvplugins_merging
 
 
 def merged_by_loop(keys, values, sizes, attention, stays):

@@ -90,6 +90,19 @@ def test_head_counts_can_apply_a_threshold(fed):
     assert cache.state()["0.kv.positions"].tolist() == [[[0, 2, 3]], [[-1, -1, 1]]]
 
 
+def test_a_score_can_tell_the_prompt_from_later_tokens(install):
+    calls = []
+
+    class Noting(Largest):
+        def observe(self, view):
+            calls.append((view.layer.index, view.since_prompt, view.new))
+            return view
+
+    install(mine=Noting)
+    generate(tiny("llama"), tokens(10), "mine(budget=8, every=3)", 8, prefill_chunk_size=4)
+    assert [call[1:] for call in calls if call[0] == 0] == [(-1, 4), (-1, 4), (0, 2), (3, 3), (6, 3)]
+
+
 def test_a_score_cannot_damage_the_cache_through_its_view(fed):
     class Careless(kvplugins.Score):
         def score(self, view):
@@ -107,6 +120,10 @@ def test_a_score_cannot_damage_the_cache_through_its_view(fed):
         ({"needs": ("hidden_states",)}, "needs must be a tuple"),
         ({"score": lambda self, view: view.keys}, "score must return"),
         ({"score": lambda self, view: view.attention()}, "needs queries"),
+        ({"needs": ("queries",), "score": lambda self, view: view.attention()}, "and a window"),
+        ({"score": lambda self, view: view.positions * torch.nan}, "a real token NaN"),
+        ({"observe": lambda self, view: replace(view, values=view.values * 2)}, "other values"),
+        ({"rewrite": lambda self, view, stays: replace(view, positions=view.positions + 1)}, "other positions"),
         ({"observe": lambda self, view: None}, "observe must return a view"),
         ({"observe": lambda self, view: replace(view, state={"x": view.count})}, "shape begins with"),
         ({"observe": lambda self, view: replace(view, row_state={"x": 1})}, "must be a tensor"),

@@ -19,7 +19,7 @@ def test_terms_and_literals():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("kivy", "Did you mean 'kivi'.*Installed: auto, full"),
+        ("kivy", "Did you mean 'kivi'.*Installed: auto, .*full"),
         ("kivi(bit=2)", "Did you mean 'bits'"),
         ("auto(bits=2)", "Unknown auto option 'bits'"),
         ("kivi(bits=3)", "bits must be one of 2, 4, 8, not 3"),

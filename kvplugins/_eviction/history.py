@@ -156,7 +156,8 @@ class ScoredHistory(History):
     def _showing(self, count: Tensor) -> Showing:
         shown = self.store.length - (self.seen - self._scored_end)
         tokens = self.snapshot(self.store.length).tokens()
-        return Showing(type(self._rule).__name__, self._layer, tokens, self._ranks()[..., :shown], count)
+        since_prompt = self._scored_end - self.schedule.prompt_end if self.schedule.prompt_end else -1
+        return Showing(type(self._rule).__name__, self._layer, tokens, self._ranks()[..., :shown], count, since_prompt)
 
     def _view(self, showing: Showing) -> View:
         end = self._scored_end
@@ -172,7 +173,7 @@ class ScoredHistory(History):
             summed = view.attention() + (0 if view.summed_attention is None else view.summed_attention)
             view = replace(view, summed_attention=summed.clone())
             self._memory = replace(self._memory, summed_attention=showing.stored(summed))
-        self._memory = showing.memory_from(self._rule.observe(view), "observe", self._memory)
+        self._memory = showing.memory_from(self._rule.observe(view), view, "observe", self._memory)
         self._observed, self.schedule.settled = end, self.seen
 
     def _evict(self, offer: _Offer) -> None:
@@ -199,9 +200,10 @@ class ScoredHistory(History):
         """A row that loses nothing is left as it would be alone, where `rewrite` is not called."""
         with _calling_a_score(self._device):
             showing = self._showing(self._counts()[0])
-            before = showing.memory_from(self._view(showing), "rewrite", self._memory).to_tensors()
-            view = self._rule.rewrite(self._view(showing), showing.shown(stays))
-            after = showing.memory_from(view, "rewrite", self._memory).to_tensors()
+            given = self._view(showing)
+            before = showing.memory_from(given, given, "rewrite", self._memory).to_tensors()
+            view = self._rule.rewrite(given, showing.shown(stays))
+            after = showing.memory_from(view, given, "rewrite", self._memory).to_tensors()
         for name, x in after.items():
             after[name] = x.where(is_over.view(-1, *[1] * (x.ndim - 1)), before.get(name, x.new_zeros(())))
         self._memory = Memory.from_tensors(after)

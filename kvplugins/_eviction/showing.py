@@ -13,6 +13,8 @@ from .._storage.padding import Padding
 from .._view import View
 from .queries import Queries
 
+_MAY_CHANGE = {"observe": ("state", "row_state"), "rewrite": ("keys", "values", "state", "row_state")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
@@ -48,9 +50,11 @@ class Memory:
 class Showing:
     """Views of a layer's first `ranks.shape[2]` columns. Holes and padding, whose rank is -1, move to the left."""
 
-    def __init__(self, name: str, layer: Layer, tokens: Entries, ranks: Tensor, counts: Tensor) -> None:
+    def __init__(
+        self, name: str, layer: Layer, tokens: Entries, ranks: Tensor, counts: Tensor, since_prompt: int
+    ) -> None:
         self._name, self._layer, self._tokens, self._counts = name, layer, tokens, counts
-        self.ranks = ranks
+        self.ranks, self._since_prompt = ranks, since_prompt
         self._order = None
         if bool((ranks < 0).any()):
             self._order = (ranks >= 0).to(torch.uint8).argsort(dim=2, stable=True)
@@ -69,6 +73,7 @@ class Showing:
             positions=self.ranks.clone() if self._order is None else take(self.ranks, self._order),
             layer=self._layer,
             count=self._counts.clone(),
+            since_prompt=self._since_prompt,
             new=new,
             state={name: self.shown(x) for name, x in memory.state.items()},
             row_state={name: x.clone() for name, x in memory.row_state.items()},
@@ -92,13 +97,19 @@ class Showing:
         """Invert the order of `shown`."""
         return x if self._order is None else take(x, self._order.argsort(dim=2))
 
-    def memory_from(self, view: object, method: str, memory: Memory) -> Memory:
-        """`memory` with the state of the view that the score's `method` returned."""
+    def memory_from(self, view: object, given: View, method: str, memory: Memory) -> Memory:
+        """`memory` with the state of the `view` that the score's `method` made of the `given` one."""
         if not isinstance(view, View):
             raise KVPluginsError(
                 f"{self._name}.{method} must return a view, as dataclasses.replace(view, state=...) makes it, "
                 f"not {type(view).__name__}."
             )
+        for name in vars(given).keys() - _MAY_CHANGE[method]:
+            if getattr(view, name) is not getattr(given, name):
+                raise KVPluginsError(
+                    f"{self._name}.{method} returned a view with other {name}. It can change only "
+                    f"{', '.join(_MAY_CHANGE[method])}."
+                )
         state = self._checked(view.state, "state", method, self.ranks.shape)
         row_state = self._checked(view.row_state, "row_state", method, self.ranks.shape[:1])
         return replace(memory, state={name: self.stored(x) for name, x in state.items()}, row_state=row_state)
@@ -109,7 +120,8 @@ class Showing:
         shapes = [(row, head, 1) for row in (1, rows) for head in (1, heads)]
         if not isinstance(counts, Tensor) or counts.shape not in shapes or counts.is_floating_point():
             raise KVPluginsError(
-                f"{self._name}.head_counts must return integers as [batch or 1, heads or 1, 1] = {(rows, heads, 1)}."
+                f"{self._name}.head_counts must return integers as [batch or 1, heads or 1, 1] = {(rows, heads, 1)}, "
+                f"not {_described(counts)}."
             )
         return counts.to(self.ranks.device, torch.long).expand(rows, heads, 1)
 
@@ -121,7 +133,7 @@ class Showing:
             if not isinstance(new, Tensor) or new.shape != old[:, :, :shown].shape:
                 raise KVPluginsError(
                     f"{self._name}.rewrite must return {name.removesuffix('.tokens')} of the shape that it got, "
-                    f"{tuple(old[:, :, :shown].shape)}. The host drops the tokens that do not stay."
+                    f"{tuple(old[:, :, :shown].shape)}, not {_described(new)}. The host drops what does not stay."
                 )
             new = self.stored(new).to(old.dtype)
             if not bool(new[changes].isfinite().all()) and bool(old[:, :, :shown][changes].isfinite().all()):
@@ -134,12 +146,15 @@ class Showing:
             raise KVPluginsError(f"{self._name}.{method}: {field_name} must be a dict from names to tensors.")
         for name, x in tensors.items():
             if not isinstance(x, Tensor) or x.shape[: len(outer)] != outer:
-                found = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
                 raise KVPluginsError(
                     f"{self._name}.{method}: {field_name}[{name!r}] must be a tensor whose shape begins with "
-                    f"{tuple(outer)}, not {found}."
+                    f"{tuple(outer)}, not {_described(x)}."
                 )
         return {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+
+
+def _described(x: object) -> str:
+    return f"{tuple(x.shape)} of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
 
 
 def _zeroed(x: Tensor, where: Tensor) -> Tensor:

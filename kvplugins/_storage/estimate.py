@@ -4,6 +4,7 @@ import torch
 
 from .._architecture import Layer
 from .._eviction.counts import layer_count
+from .._eviction.declarations import has_own_counts
 from .._policy import Codec, Retention, Score, Site
 from .buffer import spare_for
 from .choices import Choices
@@ -20,7 +21,7 @@ def estimate_bytes(choices: Choices, tokens: int) -> tuple[int, int]:
 
     most: int | None
     if isinstance(retention, Score):
-        most = layer_count(retention, depth, tokens)
+        most = None if has_own_counts(retention) else layer_count(retention, depth, tokens)
     else:
         most = retention.budget if isinstance(retention, Retention) else retention.held
     held = tokens if most is None else min(tokens, most)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._architecture import Layer
 from .._errors import KVPluginsError
-from .._policy import Retention
+from .._policy import Retention, Score
 from .._view import View
 
 
@@ -26,6 +26,10 @@ def scores_of(retention: Retention, view: View) -> Tensor:
         raise KVPluginsError(
             f"{type(retention).__name__}.score must return [batch, heads or 1, tokens] = {(rows, heads, tokens)}, "
             f"not {found}."
+        )
+    if isinstance(retention, Score) and bool((scores.isnan() & ~padding).any()) and bool(view.keys.isfinite().all()):
+        raise KVPluginsError(
+            f"{type(retention).__name__}.score gave a real token NaN. Does it divide by zero, or mix in padding?"
         )
     finite = scores.float().nan_to_num(nan=torch.finfo(torch.float32).min)
     return finite.expand(rows, heads, tokens).masked_fill(padding, -torch.inf)

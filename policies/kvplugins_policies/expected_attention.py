@@ -26,7 +26,7 @@ class ExpectedAttention(kvplugins.Score):
 
     def observe(self, view: kvplugins.View) -> kvplugins.View:
         """Merge the new unrotated queries into a running count, mean and scatter matrix for each query head."""
-        assert view.queries is not None and view.query_positions is not None
+        assert view.queries is not None and view.query_positions is not None, "the caller needs queries too"
         queries = view.rotation.undo(view.queries.float(), view.query_positions)
         counts = (view.query_positions >= self.sinks).unsqueeze(3)
         zero = queries.new_zeros(())

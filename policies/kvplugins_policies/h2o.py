@@ -21,7 +21,7 @@ class H2O(kvplugins.Score):
             raise ValueError(f"recent is a share, from 0 to 1, not {self.recent}.")
 
     def score(self, view: kvplugins.View) -> Tensor:
-        assert view.summed_attention is not None
+        assert view.summed_attention is not None, "the caller needs summed_attention too"
         recent = view.count.new_tensor([int(self.recent * count) for count in view.count.flatten().tolist()])
         age = view.positions.amax((1, 2), keepdim=True) - view.positions
         return view.summed_attention.masked_fill(age < recent.view_as(view.count), torch.inf)
