@@ -101,9 +101,8 @@ class ScoredHistory(History):
             offers = {layer: offer for layer in layers if (offer := layer._offer())}
             if offers and layers[0]._rule.per_layer == "adaptive":
                 scores, means, _ = zip(*offers.values())
-                shares = counts.shared_by_layers(
-                    scores, means, max(counts.least_count(layer._rule) for layer in offers)
-                )
+                least = max(counts.least_count(layer._rule) for layer in offers)
+                shares = counts.shared_by_layers(scores, means, least)
                 offers = {layer: offer._replace(kept=share) for (layer, offer), share in zip(offers.items(), shares)}
             for layer, offer in offers.items():
                 layer._evict(offer)
@@ -125,15 +124,14 @@ class ScoredHistory(History):
                 self._observe(showing)
             if not must_evict:
                 return None
-            view = self._view(showing)
-            scores = scores_of(rule, view).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
-            ranks = showing.ranks
+            scores = scores_of(rule, self._view(showing)).clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+            ranks = showing.positions()
             must_stay = (ranks < rule.sinks) | (ranks > ranks.amax(2, keepdim=True) - rule.window)
-            scores = showing.stored(scores).masked_fill(must_stay, torch.inf).masked_fill(ranks < 0, -torch.inf)
+            scores = scores.masked_fill(must_stay, torch.inf).masked_fill(ranks < 0, -torch.inf)
             if has_own_counts(rule):
-                shown = showing.shown(scores).masked_fill(showing.shown(ranks >= 0).logical_not(), -torch.inf)
-                count = showing.counts_from(rule.head_counts(view, shown)).clamp_min(counts.least_count(rule))
-        return _Offer(scores, count, is_over)
+                own = rule.head_counts(self._view(showing), scores.clone())
+                count = showing.counts_from(own).clamp_min(counts.least_count(rule))
+        return _Offer(showing.stored(scores), count, is_over)
 
     @property
     def _scored_end(self) -> int:
@@ -177,9 +175,8 @@ class ScoredHistory(History):
         self._observed, self.schedule.settled = end, self.seen
 
     def _evict(self, offer: _Offer) -> None:
-        stays = staying(self._rule, offer.scores, offer.kept, self.store) | (
-            ~offer.is_over & (offer.scores > -torch.inf)
-        )
+        stays = staying(self._rule, offer.scores, offer.kept, self.store)
+        stays = stays.where(offer.is_over, offer.scores > -torch.inf)
         if rewrites(self._rule):
             self._rewrite(stays, offer.is_over)
         self._keep_only(torch.nn.functional.pad(stays, (0, self.store.length - stays.shape[2]), value=True))
@@ -192,7 +189,7 @@ class ScoredHistory(History):
         layout = compact(self.store, stays, ranks >= self._first_count, bool(rule.keep) and counts_follow_scores)
         self.keeper.chose(take(positions, layout.sources).masked_fill(~layout.is_filled, -1), self.seen)
         if rule.budget:
-            self._memory = self._memory.moved(layout.sources)
+            self._memory = self._memory.moved(layout.sources, ranks.shape[2])
         self._free_holes()
         self.schedule.settled = self.seen
 

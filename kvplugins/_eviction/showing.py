@@ -24,11 +24,13 @@ class Memory:
     row_state: Mapping[str, Tensor] = field(default_factory=dict)
     summed_attention: Tensor | None = None
 
-    def moved(self, columns: Tensor) -> "Memory":
-        """For tokens that now lie in other columns."""
+    def moved(self, columns: Tensor, tokens: int) -> "Memory":
+        """For a layer of `tokens` that keeps only these columns."""
         summed = self.summed_attention
-        state = {name: take(x, columns) for name, x in self.state.items()}
-        return replace(self, state=state, summed_attention=None if summed is None else take(summed, columns))
+        if summed is not None:
+            summed = take(_lengthened(summed, tokens), columns)
+        state = {name: take(_lengthened(x, tokens), columns) for name, x in self.state.items()}
+        return replace(self, state=state, summed_attention=summed)
 
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = named("state", self.state) | named("row_state", self.row_state)
@@ -70,7 +72,7 @@ class Showing:
         return View(
             keys=self.shown(self._tokens[KEYS]),
             values=self.shown(self._tokens[VALUES]),
-            positions=self.ranks.clone() if self._order is None else take(self.ranks, self._order),
+            positions=self.positions(),
             layer=self._layer,
             count=self._counts.clone(),
             since_prompt=self._since_prompt,
@@ -85,12 +87,13 @@ class Showing:
             summed_attention=None if summed is None else self.shown(summed),
         )
 
+    def positions(self) -> Tensor:
+        """A copy of `ranks`, in the order of a view."""
+        return self.ranks.clone() if self._order is None else take(self.ranks, self._order)
+
     def shown(self, x: Tensor) -> Tensor:
         """A copy of `[batch, heads, tokens, ...]` in the order of a view, with zeros for tokens that it lacks."""
-        tokens = self.ranks.shape[2]
-        x = x.detach()[:, :, :tokens]
-        if x.shape[2] < tokens:
-            x = torch.cat([x, x.new_zeros(*x.shape[:2], tokens - x.shape[2], *x.shape[3:])], 2)
+        x = _lengthened(x.detach()[:, :, : self.ranks.shape[2]], self.ranks.shape[2])
         return x.clone() if self._order is None else take(_zeroed(x, self.ranks < 0), self._order)
 
     def stored(self, x: Tensor) -> Tensor:
@@ -151,6 +154,13 @@ class Showing:
                     f"{tuple(outer)}, not {_described(x)}."
                 )
         return {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+
+
+def _lengthened(x: Tensor, tokens: int) -> Tensor:
+    """With zeros for the latest of `tokens`, where it lacks them."""
+    if x.shape[2] == tokens:
+        return x
+    return torch.cat([x, x.new_zeros(*x.shape[:2], tokens - x.shape[2], *x.shape[3:])], 2)
 
 
 def _described(x: object) -> str:
