@@ -46,7 +46,7 @@ def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
     windows = {}
     for peers in kinds.values():
         is_even = all(_extent(plan) == _extent(peers[0]) for plan in peers)
-        if is_even and not any(map(_needs_true_positions, peers)):
+        if is_even and not any(map(needs_true_positions, peers)):
             continue
         widest = _covering(peers)
         for plan in peers:
@@ -64,7 +64,8 @@ def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
     return windows
 
 
-def _needs_true_positions(plan: LayerPlan) -> bool:
+def needs_true_positions(plan: LayerPlan) -> bool:
+    """Whether the host must cut the layer's mask from one that covers the whole sequence."""
     if plan.selection or (plan.layer.position_bias and _skips_tokens(plan)):
         return True
     return isinstance(plan.retention, Score) and _is_not_right_aligned(plan) and host_masks(plan.layer)

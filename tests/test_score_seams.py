@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import kvplugins
-from models import SMALL_KIVI, generate, layers_config, numbered, tiny, tokens
+from models import SMALL_KIVI, build, close, generate, layers_config, left_padded, numbered, tiny, tokens
+from scoring import Uncached
 
 
 @pytest.fixture
@@ -178,3 +179,60 @@ def test_a_state_that_does_not_fit_is_refused(name, spoiled):
     x = state.pop(f"0.kv.{name}")
     with pytest.raises(kvplugins.KVPluginsError, match="does not fit"):
         cache.load_state(state | ({f"0.kv.{name}": spoiled(x)} if spoiled else {}))
+
+
+@pytest.mark.parametrize("other", ["knorm(budget=8)", "expected_attention(budget=8)"])
+def test_the_state_of_a_score_with_other_needs_is_refused(other):
+    ours, theirs = (generate(tiny("llama"), tokens(20), spec, 1).cache for spec in ("h2o(budget=8)", other))
+    for cache, state in ((ours, theirs.state()), (theirs, ours.state())):
+        with pytest.raises(kvplugins.KVPluginsError, match="another score"):
+            cache.load_state(state)
+
+
+def test_gradients_pass_through_all_that_a_rewrite_leaves_alone(fed):
+    class Capping(Largest):
+        def rewrite(self, view, stays):
+            return replace(view, values=view.values.clamp_max(6))
+
+    cache, x = fed(Capping, "keep=0.5")[0], numbered([5, 1, 9, 2]).requires_grad_()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="no gradient passes"):
+        cache.update(x, x, 0)
+        _, values = cache.update(numbered([0]), numbered([0]), 0)
+        assert torch.autograd.grad(values.contiguous().sum(), x)[0].flatten().tolist() == [1, 0, 0, 0]
+
+
+def test_a_mask_that_hides_tokens_after_they_were_scored_is_refused():
+    model, cache = tiny("llama"), kvplugins.make_cache(tiny("llama"), "knorm(budget=8)")
+    model(tokens(20), cache=cache)
+    with pytest.raises(kvplugins.KVPluginsError, match="hides tokens that it showed"):
+        model(tokens(1), attention_mask=(torch.arange(21) >= 5)[None], cache=cache)
+    model(tokens(1), cache=cache)
+
+
+def test_a_draft_model_evicts_while_its_drafts_are_accepted(install):
+    scored_at = []
+
+    class Noting(Largest):
+        def observe(self, view):
+            scored_at.append(view.since_prompt)
+            return view
+
+    install(mine=Noting)
+    model, draft = tiny("llama"), build("llama")
+    draft.generation_config.update(cache_implementation="plugin:mine(budget=500, every=4)", num_assistant_tokens=3)
+    generate(model, tokens(10), None, 30, assistant_model=draft, pad_token_id=None)
+    assert max(scored_at) >= 16
+
+
+def test_a_selection_breaks_ties_alike_in_a_padded_row_and_cannot_touch_the_query(install):
+    def rank(self, query, summaries):
+        return summaries["bounds"][..., 0] * query.zero_().sum()
+
+    install(mine=type("Mine", (kvplugins.installed_policies()["quest"],), {"rank": rank}))
+    model, (ids, mask) = tiny("llama"), left_padded([61, 42])
+    alone = generate(model, ids[1:, -42:], "mine(budget=12)", 3).logits[0]
+    close(generate(model, ids, "mine(budget=12)", 3, mask).logits[1], alone)
+    visible = torch.ones(2, 43, 43, dtype=torch.bool)
+    visible[:, 42, 3:36] = False  # the first block of 3 stays, the latest 4 tokens, and one more block
+    sequence = torch.cat([ids[1, -42:], alone[:1].argmax(1)])
+    close(Uncached("llama")(sequence, {2: visible, 3: visible})[-1], alone[1])

@@ -195,8 +195,8 @@ class ScoredHistory(History):
 
     def _rewrite(self, stays: Tensor, is_over: Tensor) -> None:
         """A row that loses nothing is left as it would be alone, where `rewrite` is not called."""
+        showing = self._showing(self._counts()[0])
         with _calling_a_score(self._device):
-            showing = self._showing(self._counts()[0])
             given = self._view(showing)
             before = showing.memory_from(given, given, "rewrite", self._memory).to_tensors()
             view = self._rule.rewrite(given, showing.shown(stays))
@@ -274,6 +274,10 @@ class ScoredHistory(History):
         self._queries = Queries.from_tensors(of_role("asked", tensors), record.exact[KEYS], self.seen)
         self._memory = Memory.from_tensors({name: x.clone() for name, x in tensors.items()})
         self._memory.check(self.store.exact.rows, self.store.heads, self.store.length)
+        has_sums = "summed_attention" in self._rule.needs and self._observed > 0 and not self.schedule.is_over
+        has_observed = observes(self._rule) and self.schedule.checked > 0
+        if (has_sums, has_observed) != (self._memory.summed_attention is not None, self._observed > 0):
+            raise ValueError("it was made with another score")
         self._free_holes()
 
     def allocations(self, on_disk: bool) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Shows a layer to a score, and checks what that gives back."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -141,7 +142,14 @@ class Showing:
             new = self.stored(new).to(old.dtype)
             if not bool(new[changes].isfinite().all()) and bool(old[:, :, :shown][changes].isfinite().all()):
                 raise KVPluginsError(f"{self._name}.rewrite made a token infinite or NaN. Does it divide by zero?")
-            tokens[name] = torch.cat([new.where(changes.unsqueeze(3), old[:, :, :shown]), old[:, :, shown:]], 2)
+            differs = changes.unsqueeze(3) & (new != old[:, :, :shown])
+            if old.requires_grad and torch.is_grad_enabled() and bool(differs.any()):
+                warnings.warn(
+                    f"{self._name} has rewritten tokens that require gradients, and no gradient passes through what it "
+                    "changed. Use a score that rewrites nothing to train, or run under torch.no_grad().",
+                    stacklevel=1,
+                )
+            tokens[name] = torch.cat([new.where(differs, old[:, :, :shown]), old[:, :, shown:]], 2)
         return tokens
 
     def _checked(self, tensors: object, field_name: str, method: str, outer: tuple[int, ...]) -> dict[str, Tensor]:

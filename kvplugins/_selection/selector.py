@@ -60,7 +60,12 @@ class Selector:
         index = torch.arange(ranks.shape[2], device=device)
         ranks = ranks.masked_fill(index == first_block, torch.inf)
         ranks = ranks.masked_fill((index < first_block) | (index >= end_block), -torch.inf)
-        best = ranks.topk(most_blocks).indices.masked_fill(index[:most_blocks] >= blocks, -2).sort().values
+        if bool(ranks.isnan().any()):
+            raise KVPluginsError(
+                f"{type(self.rule).__name__}.rank gave a block NaN. Are the keys and the query finite?"
+            )
+        best = _in_order_of_rank(ranks, index).topk(most_blocks).indices
+        best = best.masked_fill(index[:most_blocks] >= blocks, -2).sort().values
         in_blocks = (best * size + offset).unsqueeze(3) + torch.arange(size, device=device)
         at_end = torch.arange(seen - most_latest, seen, device=device)
         at_end = at_end.where(at_end >= seen - latest, -1).expand(*ranks.shape[:2], -1)
@@ -68,14 +73,20 @@ class Selector:
 
     def _ranks(self, query: Tensor, summaries: Entries) -> Tensor:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-            ranks = self.rule.rank(query, summaries)
+            ranks = self.rule.rank(query.clone(), summaries)
         shape = next(iter(summaries.values())).shape[:3]
         if not isinstance(ranks, Tensor) or ranks.shape != shape:
             found = tuple(ranks.shape) if isinstance(ranks, Tensor) else type(ranks).__name__
             raise KVPluginsError(
                 f"{type(self.rule).__name__}.rank must return [batch, heads, blocks] = {tuple(shape)}, not {found}."
             )
-        return ranks.float().nan_to_num(-_LARGEST_RANK, _LARGEST_RANK, -_LARGEST_RANK)
+        return ranks.float().clamp(-_LARGEST_RANK, _LARGEST_RANK)
+
+
+def _in_order_of_rank(ranks: Tensor, index: Tensor) -> Tensor:
+    """Integers that are ordered as the float32 `ranks`, and among equals as `index`: `topk` has no rule for ties."""
+    magnitudes = ranks.abs().view(torch.int32)
+    return magnitudes.where(ranks >= 0, -magnitudes).long() * 2**32 + index
 
 
 def _whole_blocks(snapshot: Snapshot, positions: Tensor) -> tuple[list[Piece], Tensor]:

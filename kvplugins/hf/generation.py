@@ -145,7 +145,8 @@ def _ready(
     cache.prompt_end = length + prefix if length else 0
     if speculates and cache.get_seq_length() and length is not None:
         call.speculates_after = length
-    if config.is_assistant:  # a draft model's cache is cropped between its calls
+    if config.is_assistant:  # a draft model's cache is cropped between its calls, but only if a draft was rejected
+        cache.crop(0)
         cache.activate_past_recording(recurrent_states_to_keep=config.num_assistant_tokens)
     else:
         call.ends_recording = not any(layer.record_past for layer in cache.layers)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import KVPluginsError
 from .._eviction.history import ScoredHistory
-from .._masks import takes_no_padding
+from .._masks import needs_true_positions, takes_no_padding
 from .._parts import Part
 from .._plan import Plan, build_parts
 from .._policy import Retention, Score, Window
@@ -123,7 +123,8 @@ class LayerStack:
         if self._needs_left_padding and bool((mask[:, :-1].bool() & ~mask[:, 1:].bool()).any()):
             raise KVPluginsError(
                 "Sinks, scores and selections need left padding, but a row has padding after a real token. "
-                "Set tokenizer.padding_side = 'left'."
+                "Set tokenizer.padding_side = 'left'. If virtual tokens come before the padding, as in prompt tuning, "
+                "feed rows of equal length."
             )
         if self._takes_no_padding and not bool(mask.all()):
             raise KVPluginsError(
@@ -139,11 +140,24 @@ class LayerStack:
         """
         if mask is not None:
             self.check_attention_mask(mask)
-        self._real = None
-        if mask is not None and self.needs_padding:
-            real = mask.bool()
-            if len(padded := (~real).any(0).nonzero()):
-                self._real = real[:, : int(padded[-1]) + 1].clone()
+        real = None
+        if mask is not None and self.needs_padding and len(padded := (mask == 0).any(0).nonzero()):
+            real = mask[:, : int(padded[-1]) + 1].to(torch.bool, copy=True)
+            self._refuse_new_padding(real)
+        self._real = real
+
+    def _refuse_new_padding(self, real: Tensor) -> None:
+        """After an eviction, the model's mask no longer says which tokens it hides, unless the host cuts it."""
+        for layer, history in self.scored_layers():
+            if history and history.has_evicted and not needs_true_positions(layer.plan):
+                known = history.padding.before(history.seen, self.status.rows)
+                hidden = (~real[:, : history.seen]).sum(1).tolist()
+                if len(hidden) == len(known) and any(now > then for now, then in zip(hidden, known)):
+                    raise KVPluginsError(
+                        "The attention mask hides tokens that it showed when a score chose among them. Keep the "
+                        "earlier columns of the mask as they were, or reset the cache."
+                    )
+                return
 
     def scored_layers(self) -> Iterator[tuple[PluginLayer, ScoredHistory | None]]:
         """The layers under a `Score`, with their histories once they have tokens."""
