@@ -56,7 +56,7 @@ def peak(options):
     cache, peaks = maker(model, "snapkv(budget=1024)")(16000), {}
     update = cache.update
 
-    def noting_update(keys, values, index):
+    def noting_update(keys, values, index, **others):
         result = update(keys, values, index)
         peaks[index] = max(peaks.get(index, 0), cache.layers[index].kv.nbytes)
         peaks["cache"] = max(peaks.get("cache", 0), cache.nbytes)
