@@ -7,7 +7,9 @@ import kvplugins_pages
 import kvplugins_tapered
 import pytest
 
+import kvplugins
 from broken import BROKEN
+from broken_scores import SOUND
 from kvplugins_conformance import cases
 from kvplugins_conformance._cases import CHECKS, Case
 from kvplugins_policies.kivi import Kivi
@@ -28,13 +30,72 @@ EXAMPLES = [
     "pages",
 ]
 
+# Scores and selections are slow to check, so a few get the whole suite and the others only some of it.
+CHOOSING = [
+    name
+    for name, policy in kvplugins.installed_policies().items()
+    if issubclass(policy, kvplugins.Score | kvplugins.Selection)
+]
+CHOOSING_IN_FULL = [
+    f"expected_attention(budget=16, future=8, sinks=2, per_head='adaptive')+{SMALL}+offloaded",
+    "quest(budget=8, whole_layers=2)",
+]
+CHOOSING_COMPOSITIONS = [f"snapkv(keep=0.5, window=4)+{SMALL}", f"quest(budget=12, whole_layers=0)+{SMALL}+offloaded"]
+STORAGE_CHECKS = [
+    check
+    for check in CHECKS
+    if not check.startswith(("score.", "selection.")) and check not in ("attention.starts", "window.reposition")
+]
 
-@pytest.mark.parametrize("case", cases() + cases(*COMPOSITIONS), ids=str)
+
+def is_storage(case):
+    return case.spec.split("(")[0] not in CHOOSING
+
+
+def applies_in_brief(case):
+    if case.spec.startswith("quest"):
+        return case.check.startswith("selection.")
+    return case.check in ("score.best", "score.padding", "score.finite")
+
+
+CASES = [
+    *(case for case in cases() + cases(*COMPOSITIONS) if case.check in STORAGE_CHECKS and is_storage(case)),
+    *(case for case in cases(*CHOOSING_IN_FULL) if case.check != "boundary.long"),
+    *filter(applies_in_brief, cases(*CHOOSING, *CHOOSING_COMPOSITIONS)),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_installed_policies_and_compositions_conform(case):
     case.run()
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize(
+    ("spec", "check"),
+    [
+        ("auto", "attention.starts"),
+        (SMALL, "attention.starts"),
+        ("sliding(window=5, sinks=2, reposition=True)", "window.reposition"),
+        (f"sliding(window=12, sinks=2, reposition=True)+{SMALL}+offloaded", "window.reposition"),
+        ("h2o(budget=12, per_layer='adaptive')", "score.state"),
+        ("h2o(keep=0.5)", "score.chunks"),
+        ("tova(keep=0.5)", "score.options"),
+        ("merging", "score.rewrite"),
+        ("merging", "score.state"),
+        ("merging", "score.options"),
+        (f"merging(budget=20)+{SMALL}", "score.rewrite"),
+        ("threshold", "score.head_counts"),
+        ("threshold", "score.memory"),
+        ("both", "score.state"),
+        ("both", "error.drift"),
+    ],
+)
+def test_a_check_of_a_seam_is_not_skipped_and_passes(install, spec, check):
+    install(**SOUND)
+    assert Case(spec, check).result().status == "passed"
+
+
+@pytest.mark.parametrize("check", STORAGE_CHECKS)
 @pytest.mark.parametrize("spec", EXAMPLES)
 def test_examples_conform(install, spec, check):
     for module in (kvplugins_keynorm, kvplugins_pages, kvplugins_tapered):
@@ -50,6 +111,7 @@ def test_the_named_check_catches_each_broken_policy(install, name):
     assert result.status == "failed"
     assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
     assert "kvplugins_conformance/_verdicts.py" not in result.message  # a crash of the suite catches nothing
+    assert "tests/parts.py" not in result.message  # nor does a part that cannot be built
 
 
 class OnlyDeep(Kivi):
@@ -109,6 +171,10 @@ def test_a_random_failure_is_shrunk(install):
 def test_a_missing_tolerance_is_named(install):
     install(lossy=BROKEN["ClaimsToBeExact"][0])
     assert "the policy declares no tolerance" in Case("lossy", "error.tolerance").result().message
+
+
+def test_every_check_of_a_seam_has_a_fault_to_catch():
+    assert set(CHECKS) - set(STORAGE_CHECKS) <= {check for _, check in BROKEN.values()}
 
 
 def test_a_skip_gives_its_reason():

@@ -6,10 +6,11 @@ from unittest import SkipTest
 
 import kvplugins
 
-from . import _checks, _generation, _random
+from . import _checks, _generation, _random, _score_checks, _selection_checks, _starts
 from ._subject import Failure, Subject, explain
 
-CHECKS = _checks.CHECKS | _random.CHECKS | _generation.CHECKS
+CHECKS = _checks.CHECKS | _starts.CHECKS | _score_checks.CHECKS | _selection_checks.CHECKS
+CHECKS |= _random.CHECKS | _generation.CHECKS
 
 
 @dataclass(frozen=True)

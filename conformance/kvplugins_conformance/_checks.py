@@ -6,8 +6,10 @@ from unittest import SkipTest
 
 import kvplugins
 
+from ._counts import overrides, sees_queries
 from ._driver import Driver, Program, run
-from ._subject import LONGEST, Subject, bound, max_length, sealing
+from ._reposition import repositions
+from ._subject import LONGEST, Subject, attends, bound, has_plain_retention, max_length, score_of, sealing
 
 Programs = Iterator[Program]
 Writer = Callable[[Subject, list[Any]], Programs]
@@ -15,7 +17,8 @@ CHECKS: dict[str, Callable[[Subject], None]] = {}
 
 
 def _run_all(subject: Subject, writer: Writer) -> list[Driver]:
-    return [run(subject, kind, p) for kind in subject.kinds() for p in writer(subject, list(subject.layers(kind)))]
+    kinds = subject.main_kinds()
+    return [run(subject, kind, p) for kind in kinds for p in writer(subject, list(subject.layers(kind)))]
 
 
 def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
@@ -120,9 +123,11 @@ def _dtype_kept(subject: Subject, layers: list[Any]) -> Programs:
         yield [("reset", 1, dtype, dtype), ("update", subject.long), ("steps", 2)]
 
 
-@check("dtype.mixed")
+@check("dtype.mixed", skip="the score needs queries, and attention takes keys and values of one dtype")
 def _dtype_mixed(subject: Subject, layers: list[Any]) -> Programs:
     """Keys and values may differ in dtype."""
+    if any(sees_queries(score) for layer in subject.layers() if (score := score_of(layer))):
+        return
     for dtypes in (("float32", "bfloat16"), ("float16", "float32")):
         yield [("reset", 1, *dtypes), ("update", subject.long), ("steps", 2)]
 
@@ -131,6 +136,7 @@ def _dtype_mixed(subject: Subject, layers: list[Any]) -> Programs:
 def _boundary_window(subject: Subject, layers: list[Any]) -> Programs:
     """Lengths W-1, W, W+1 and 2W, reached by single steps and by chunks."""
     held = {tokens + 1 for layer in layers if (tokens := bound(layer)) is not None}
+    held |= {layer.selection.budget for layer in layers if layer.selection}
     for window in sorted(held | {layer.layer.window for layer in layers if layer.layer.window}):
         if window <= LONGEST // 2:
             yield from _around(window)
@@ -188,10 +194,11 @@ def _independence_padding(subject: Subject, layers: list[Any]) -> Programs:
     yield [*start, ("update", 2), ("update", subject.long), ("steps", 2)]
 
 
-@check("independence.alone", skip="no layer keeps exact tokens by a score")
+@check("independence.alone", skip="no layer chooses among exact tokens by a score or a selection")
 def _independence_alone(subject: Subject, layers: list[Any]) -> Programs:
-    """A score keeps the same tokens of a padded row as of that row alone."""
-    if any(isinstance(layer.retention, kvplugins.Retention) for layer in layers) and not any(map(sealing, layers)):
+    """A score keeps, and a selection reads, the same tokens of a padded row as of that row alone."""
+    chooses = any(isinstance(layer.retention, kvplugins.Retention) or layer.selection for layer in layers)
+    if chooses and not any(map(sealing, layers)):
         long = ("update", 2 * subject.long + 9)
         yield [("reset", 2), ("twin", "alone"), ("pad", 0, subject.long), long, ("steps", 3), long, ("steps", 1)]
 
@@ -245,7 +252,17 @@ def _inputs_modes(subject: Subject, layers: list[Any]) -> Programs:
 def _inputs_shapes(subject: Subject, layers: list[Any]) -> Programs:
     """Any head size works, with prompts from one token up."""
     for prompt, widths in ((1, (96, 96)), (5, (40, 12)), (8, (7, 33)), (2, (256, 128))):
-        yield [("reset", 1, "float32", "float32", *widths), ("update", prompt), ("update", subject.long), ("steps", 1)]
+        if not any(_turns_keys(layer) and widths[0] < layer.layer.key_dim for layer in layers):
+            start = ("reset", 1, "float32", "float32", *widths)
+            yield [start, ("update", prompt), ("update", subject.long), ("steps", 1)]
+            if any(score.keep for layer in layers if (score := score_of(layer))):  # it only ever sees the prompt
+                yield [start, ("update", subject.long), ("steps", 1)]
+
+
+def _turns_keys(layer: Any) -> bool:
+    """Such a layer needs all the channels that its rotation names."""
+    score = score_of(layer)
+    return repositions(layer) or (score is not None and "rotation" in score.needs)
 
 
 @check("error.tolerance")
@@ -254,11 +271,11 @@ def _error_tolerance(subject: Subject, layers: list[Any]) -> Programs:
     yield [("reset", 2, "float32", "float32", 64, 64), ("update", subject.long + 100), ("steps", 2)]
 
 
-@check("error.range", skip="the tokens that a score keeps cannot be told apart if they are equal")
+@check("error.range", skip="the tokens that a retention rule keeps cannot be told apart if they are equal")
 def _error_range(subject: Subject, layers: list[Any]) -> Programs:
     """Constant, zero, small and suddenly larger tokens stay finite and within the tolerance, in float16 too."""
-    if not any(isinstance(layer.retention, kvplugins.Retention) for layer in layers):
-        rest = [("update", subject.sealed), ("steps", 1)]
+    if not any(map(has_plain_retention, layers)):
+        rest = [("update", subject.long if any(map(attends, layers)) else subject.sealed), ("steps", 1)]
         yield [("gain", 0.0), *rest]
         yield [("gain", None), *rest]
         yield [*rest, ("gain", 10.0), *rest, *rest]
@@ -266,10 +283,11 @@ def _error_range(subject: Subject, layers: list[Any]) -> Programs:
             yield [("reset", 1, "float16", "float16"), ("gain", gain), *rest]
 
 
-@check("error.drift", skip="the policy declares no loss")
+@check("error.drift", skip="the policy declares no loss, or its score rewrites tokens")
 def _error_drift(subject: Subject, layers: list[Any]) -> Programs:
     """A sealed token is never encoded again."""
-    if any(layer.tolerance for layer in layers):
+    rewrites = any(overrides(score, "rewrite") for layer in subject.layers() if (score := score_of(layer)))
+    if any(layer.tolerance for layer in layers) and not rewrites:
         yield [("mode", "watch"), ("update", subject.sealed), ("steps", 6), *[("update", subject.sealed // 3 + 1)] * 4]
 
 
@@ -322,10 +340,22 @@ def _memory_nbytes(subject: Subject, layers: list[Any]) -> Programs:
 @check("memory.bounded", skip="every layer keeps all its tokens")
 def _memory_bounded(subject: Subject, layers: list[Any]) -> Programs:
     """Bounded layers keep no view into a long prefill, and nothing once recording has ended."""
-    if any(bound(layer) is not None or "state" in layer.layer.parts for layer in layers):
+    if any(bound(layer) is not None or score_of(layer) or "state" in layer.layer.parts for layer in layers):
         long = ("update", min(6 * subject.long + 120, LONGEST))
         yield [long, ("bounded",), ("steps", 3), ("bounded",)]
         yield [("record",), ("update", 4), ("crop", 1), ("stop",), long, ("bounded",)]
+
+
+@check("window.reposition", skip="no window moves its sinks")
+def _window_reposition(subject: Subject, layers: list[Any]) -> Programs:
+    """Queries see each row's sinks directly before the window, while the layer holds them as they came."""
+    if any(map(repositions, layers)):
+        long, rest = (
+            ("update", subject.long),
+            [("steps", 3), ("update", 5), ("select", 2, 0), ("reload",), ("steps", 2)],
+        )
+        yield [("reset", 3), ("pad", 0, 2, subject.long - 1), ("mode", "read", "attend"), long, *rest, long, *rest]
+        yield [("reset", 1, "bfloat16", "bfloat16"), ("update", subject.long + 300), ("steps", 20)]
 
 
 def _attending(subject: Subject, layers: list[Any]) -> Programs:

@@ -9,13 +9,18 @@ import torch
 
 import kvplugins
 
+from . import _eviction as eviction
 from . import _verdicts as verdicts
+from ._attention import check_twins
 from ._model import Answer, feed
 from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token, mask_of, real_tokens
-from ._subject import HEADS, Failure, Subject, bound, explain, max_length, sealing
+from ._reposition import repositions, with_sinks_as_they_came
+from ._selection import check_reads
+from ._subject import HEADS, Failure, Subject, bound, explain, max_length, score_of, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
 Program = Sequence[tuple[Any, ...]]
+_TWINS = {"same": "in a new cache", "rows": "beside other rows", "padding": "with other padding", "alone": "alone"}
 
 
 class Driver:
@@ -29,8 +34,19 @@ class Driver:
         self._modes: set[str] = set()
         self._twin: tuple[str, Any] | None = None
         self._sealed: dict[object, torch.Tensor] = {}
-        self._checkpoint: tuple[Oracle, Any] | None = None
+        self._checkpoint: tuple[Oracle, Any, dict[int, eviction.ScoredLayer]] | None = None
+        self._scored = self._new_scored_layers()
         self.fused_calls = 0
+        self.choices = 0
+        """How often a score or a selection had to choose among the tokens of a row."""
+
+    def _new_scored_layers(self) -> dict[int, eviction.ScoredLayer]:
+        plans = enumerate(self._layers)
+        return {index: eviction.ScoredLayer(plan, self._subject.device) for index, plan in plans if score_of(plan)}
+
+    def _settle(self, may_score: bool = False) -> None:
+        """Compare what the layers under a score hold, after any scoring that is due."""
+        self.choices += eviction.settle(self._scored, self._cache, self._oracle, self._format, may_score)
 
     def _new_cache(self) -> Any:
         return kvplugins.make_cache(self._subject.config(self._kind), self._subject.spec)
@@ -53,6 +69,7 @@ class Driver:
         self._oracle, self._format = Oracle([[] for _ in range(rows)], issued=self._oracle.issued), Format(*form)
         self._twin = self._checkpoint = None
         self._sealed.clear()
+        self._scored = self._new_scored_layers()
 
     def pad(self, *paddings: int) -> None:
         """Start the rows with so much padding."""
@@ -91,10 +108,10 @@ class Driver:
         twins = self._feed_twin(new) if self._twin else []
         for index, (layer, answer) in enumerate(zip(self._layers, answers)):
             try:
-                self._check(layer, answer, new)
-                if held:
-                    verdicts.check_read(held[index], answer, oracle.length)
-                if twins:
+                self._check(index, answer, new, held[index] if held else None)
+                if twins and answer.output is not None:
+                    self._check_twin_attention(answer, twins[index], new)
+                if twins and index not in self._scored:  # other rows decide where a score's columns lie
                     self._check_twin(answer, twins[index], new)
             except AssertionError as error:
                 raise AssertionError(f"layer {index} ({layer.policy}), after {oracle.length} tokens: {error}") from None
@@ -104,6 +121,7 @@ class Driver:
         for row, fresh in zip(oracle.rows, new):
             row += fresh
         oracle.recorded += count * oracle.recording
+        self._settle(may_score=not oracle.recording)
 
     def _feed(self, cache: Any, earlier: list[list[Token]], new: list[list[Token]]) -> list[Answer]:
         grad = "grad" in self._modes
@@ -122,7 +140,8 @@ class Driver:
 
         return self._feed(cache, earlier, [[changed(token, index) for token in row] for index, row in enumerate(new)])
 
-    def _check(self, layer: Any, answer: Answer, new: list[list[Token]]) -> None:
+    def _check(self, index: int, answer: Answer, new: list[list[Token]], read: list[torch.Tensor] | None) -> None:
+        layer, oracle, form = self._layers[index], self._oracle, self._format
         verdicts.check_others(layer, answer, self._oracle.rows, new)
         if answer.kv is None:
             return
@@ -131,15 +150,35 @@ class Driver:
             verdicts.check_attention(answer, mask_of(self._oracle.rows, new))
         for given, side in zip(answer.inputs, zip(*(self._format.contents(row) for row in new))):
             expect_close("the inputs after the update", torch.stack(side), given)
-        returned = verdicts.check_kv(layer, answer, self._oracle, new, self._format, self._cache.is_compileable)
+        if repositions(layer):
+            answer = with_sinks_as_they_came(layer, answer, oracle.rows, form)
+        if index in self._scored:
+            returned = self._scored[index].check_update(answer, oracle, new, form)
+        else:
+            returned = verdicts.check_kv(layer, answer, oracle, new, form, self._cache.is_compileable)
+        if layer.selection and answer.output is not None:
+            self.choices += check_reads(layer, self._cache.layers[index].parts["kv"], answer, oracle.rows, new, form)
+        if read is not None:
+            verdicts.check_read(read, answer, oracle.length)
         for row, head, tokens, lossy, found in returned if "watch" in self._modes else ():
             for column in lossy.nonzero().flatten().tolist():
                 first = self._sealed.setdefault((layer.layer.index, row, head, tokens[column]), found[column])
                 expect(first.equal(found[column]), f"the sealed token {tokens[column]}", "no change", "new contents")
-        for given, x in zip(answer.inputs, answer.kv) if "grad" in self._modes else ():
+        for given, x in zip(answer.inputs, answer.kv or ()) if "grad" in self._modes else ():
             expect(x.requires_grad, "gradients", "a path from the result to the new tokens", "none")
             (gradient,) = torch.autograd.grad(x, given, torch.ones_like(x), retain_graph=True)
             expect_close("the gradient of the new tokens", torch.ones_like(given), gradient)
+
+    def _check_twin_attention(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
+        assert self._twin is not None and ours.output is not None and theirs.output is not None
+        difference = self._twin[0]
+        what = f"against the same tokens {_TWINS[difference]}"
+        if difference == "alone":
+            real = real_tokens(new[-1])
+            check_twins(what, ours.output[-1:, :, -len(real) :], theirs.output, [real])
+        else:
+            rows = slice(1 if difference == "rows" else None)
+            check_twins(what, ours.output[rows], theirs.output[rows], new[rows])
 
     def _check_twin(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
         assert self._twin is not None
@@ -147,7 +186,7 @@ class Driver:
             for role, a, b in zip(("keys", "values"), ours.kv or (), theirs.kv or ()):
                 expect_close(f"the {role} of a padded row, against that row alone", b, a[-1:, :, -b.shape[2] :])
             return
-        what = {"same": "in a new cache", "rows": "beside other rows", "padding": "with other padding"}[difference]
+        what = _TWINS[difference]
         rows = slice(1 if difference == "rows" else None)
         real = mask_of(self._oracle.rows, new)[rows, ours.span[1] :]
         for role, a, b in zip(("keys", "values"), ours.kv or (), theirs.kv or ()):
@@ -174,12 +213,14 @@ class Driver:
         for cache in self._caches():
             cache.stop_recording()
         self._oracle.recording, self._oracle.recorded = False, 0
+        self._settle(may_score=True)
 
     def crop(self, count: int) -> None:
         """It must work as deep as was recorded, and on layers that keep everything. Elsewhere it may be refused."""
         oracle = self._oracle
         if not self._cache.can_crop(count):
             keeps_all = all(layer.layer.parts == ("kv",) and bound(layer) is None for layer in self._layers)
+            keeps_all &= not self._scored
             expect(
                 count > (oracle.length if keeps_all else oracle.recorded), f"a crop of {count}", "success", "a refusal"
             )
@@ -194,6 +235,9 @@ class Driver:
             self._sealed.clear()
         if self._checkpoint and self._checkpoint[0].length > oracle.length:
             self._checkpoint = None
+        for layer in self._scored.values():
+            layer.crop(oracle)
+        self._settle(may_score=True)
 
     def select(self, *rows: int) -> None:
         oracle = self._oracle
@@ -202,6 +246,9 @@ class Driver:
         oracle.rows = [list(oracle.rows[row]) for row in rows]
         oracle.paddings = [oracle.paddings[row] for row in rows] if oracle.paddings else []
         self._twin = self._checkpoint = None
+        for layer in self._scored.values():
+            layer.select(rows)
+        self._settle()
 
     def copy(self) -> None:
         """Go on with a deep copy, after doing other things to the original."""
@@ -230,16 +277,18 @@ class Driver:
 
     def checkpoint(self) -> None:
         self.stop()
-        self._checkpoint = copy.deepcopy(self._oracle), self._cache.checkpoint()
+        self._checkpoint = copy.deepcopy(self._oracle), self._cache.checkpoint(), _forks(self._scored)
 
     def rewind(self) -> None:
         if self._checkpoint:
             self.stop()
-            (oracle, tensors), latest = self._checkpoint, self._oracle
+            (oracle, tensors, scored), latest = self._checkpoint, self._oracle
             self._cache.rewind(oracle.length, tensors)
             self._oracle, self._twin = copy.deepcopy(oracle), None
             self._oracle.issued, self._oracle.crops = latest.issued, latest.crops + 1
             self._oracle.cropped_to = oracle.length
+            self._scored = _forks(scored)
+            self._settle()
 
     def fresh(self) -> None:
         """Expect the state of a new cache."""
@@ -254,24 +303,39 @@ class Driver:
                 )
 
     def bounded(self) -> None:
-        """Expect room for no more than twice what each part holds, and a little."""
+        """Expect room for no more than twice what each part holds, and a little. A score gets only a quarter more."""
         rows, form = len(self._oracle.rows), self._format
         for index, (layer, plan) in enumerate(zip(self._cache.layers, self._layers)):
             limits = {"state": 4 * rows * FEATURES * (CONV_WIDTH + 1) * 4}
-            if (tokens := bound(plan)) is not None:
-                codec = sealing(plan)
-                tokens += codec.block_tokens + codec.exact_first if codec else 0
-                limits["kv"] = (2 * tokens + 40) * rows * HEADS * (form.key_dim + form.value_dim + 1) * 4
+            codec, token_bytes = sealing(plan), rows * HEADS * (form.key_dim + form.value_dim + 1) * 4
+            spare = (40 + (2 * (codec.block_tokens + codec.exact_first) if codec else 0)) * token_bytes
+            if index in self._scored:
+                limits["kv"] = self._scored[index].needed_bytes() * 5 // 4 + spare
+            elif (tokens := bound(plan)) is not None:
+                limits["kv"] = 2 * tokens * token_bytes + spare
             for name in limits.keys() & layer.parts.keys():
                 alive = verdicts.reachable_bytes(layer.parts[name])
                 expect(
                     alive <= limits[name], f"the bytes of layer {index}'s {name} part", f"at most {limits[name]}", alive
                 )
 
+    def steady(self, count: int) -> None:
+        """Feed so many tokens four times, and expect the last three to take no more room."""
+        sizes = []
+        for _ in range(4):
+            self.update(count)
+            sizes.append(sum(verdicts.reachable_bytes(self._cache.layers[index].parts["kv"]) for index in self._scored))
+        limit = sizes[0] * 3 // 2
+        expect(sizes[-1] <= limit, f"the bytes under a budget, {3 * count} tokens later", f"at most {limit}", sizes[-1])
+
     def _check_lengths(self) -> None:
         for index, layer in enumerate(self._cache.layers):
             for name, part in layer.parts.items():
                 expect_equal(f"the tokens seen by layer {index}'s {name} part", self._oracle.length, part.seen)
+
+
+def _forks(layers: dict[int, eviction.ScoredLayer]) -> dict[int, eviction.ScoredLayer]:
+    return {index: layer.fork() for index, layer in layers.items()}
 
 
 def run(subject: Subject, kind: str, program: Program) -> Driver:

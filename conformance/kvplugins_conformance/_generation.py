@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import SkipTest
 
 import torch
@@ -39,8 +39,15 @@ _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+class Generated(NamedTuple):
+    sequences: Tensor
+    logits: Tensor
+    """`[batch, new tokens, vocabulary]`."""
+    cache: Any
+
+
 @cache
-def _model(kind: str, device: torch.device) -> Any:
+def tiny_model(kind: str, device: torch.device) -> Any:
     model_type, options = _MODELS[kind]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -48,7 +55,8 @@ def _model(kind: str, device: torch.device) -> Any:
     return model.to(device).eval()
 
 
-def _generate(model: Any, spec: str, ids: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+def generate(model: Any, spec: str, ids: Tensor, **options: Any) -> Generated:
+    """A few tokens after `ids`, in which 0 is padding."""
     output = model.generate(
         ids,
         attention_mask=(ids != 0).long(),
@@ -60,7 +68,7 @@ def _generate(model: Any, spec: str, ids: Tensor, **options: Any) -> tuple[Tenso
         output_logits=True,
         **options,
     )
-    return output.sequences, torch.stack(output.logits, 1)
+    return Generated(output.sequences, torch.stack(output.logits, 1), output.past_key_values)
 
 
 def _check_for(kind: str) -> Callable[[Subject], None]:
@@ -68,7 +76,7 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
     def check(subject: Subject) -> None:
         """Left padding, prompt lookup and beams. Exact policies give the logits of an uncached forward."""
         subject.kinds()
-        model = _model(kind, subject.device)
+        model = tiny_model(kind, subject.device)
         try:
             exact = kvplugins.plan(model, subject.spec).exact
         except kvplugins.KVPluginsError as refusal:
@@ -83,14 +91,15 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
             ("greedy", ids, {}),
             ("prompt lookup", ids[:1], {"prompt_lookup_num_tokens": 3}),
         ):
-            for row, (sequence, logits) in enumerate(zip(*_generate(model, subject.spec, prompts, **options))):
+            generated = generate(model, subject.spec, prompts, **options)
+            for row, (sequence, logits) in enumerate(zip(generated.sequences, generated.logits)):
                 expect(logits.isfinite().all(), f"the logits of {name} decoding", "finite numbers", "NaN or infinity")
                 truth = model(sequence[None, 3 * row : -1], use_cache=False).logits[0, -_NEW_TOKENS:]
                 for step in range(_NEW_TOKENS if exact else 1):  # the prefill is exact under any policy
                     expect_close(
                         f"the logits of {name} decoding at step {step}, row {row}", truth[step], logits[step], 2e-3
                     )
-        sequences, logits = _generate(model, subject.spec, ids[:1], num_beams=3)
+        sequences, logits, _ = generate(model, subject.spec, ids[:1], num_beams=3)
         expect(logits.isfinite().all(), "the logits of beam search", "finite numbers", "NaN or infinity")
         if exact:
             uncached = model.generate(

@@ -1,15 +1,17 @@
 """Plays the model: feeds one step to each part of a cache in the way that transformers' models do."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import kvplugins
+from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features, mask_of, scale_of
+from ._subject import HEADS, QUERY_HEADS, attends, has_plain_retention, sealing
 
-from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features, mask_of
-from ._subject import sealing
+_MODULE = SimpleNamespace(num_key_value_groups=QUERY_HEADS // HEADS, is_causal=True, training=False)
 
 
 @dataclass
@@ -22,6 +24,18 @@ class Answer:
     inputs: list[Tensor] = field(default_factory=list)
     positions: Tensor | None = None
     """Under a score and a codec, where the held tokens say they are from. The host's own mask goes by this."""
+    query: Tensor | None = None
+    """Under a `Score` or a `Selection`, the layer attends too."""
+    output: Tensor | None = None
+    """`[batch, query heads, queries, value dim]`."""
+    _plain: tuple[Tensor, Tensor] | None = field(default=None, init=False)
+
+    def plain(self) -> tuple[Tensor, Tensor]:
+        """The keys and values, decoded and on the CPU."""
+        if self._plain is None:
+            assert self.kv is not None
+            self._plain = self.kv[0].detach().cpu().clone(), self.kv[1].detach().cpu().clone()
+        return self._plain
 
 
 def feed(
@@ -36,6 +50,7 @@ def feed(
     mask = mask_of(earlier, new).to(device)
     cache.set_attention_mask(mask)
     cache.get_mask_sizes(count, 0)  # where a cache refuses a step whole
+    spans = {at: cache.get_mask_sizes(count, at) for at, layer in enumerate(cache.layers) if attends(layer.plan)}
     answers = [Answer(layer.get_mask_sizes(count)) for layer in cache.layers]
     for index, (layer, answer) in enumerate(zip(cache.layers, answers)):
         if "state" in layer.parts or "index" in layer.parts:
@@ -45,14 +60,31 @@ def feed(
         if "kv" in layer.parts:
             sides = zip(*(form.contents(row) for row in new))
             keys, values = (torch.stack(side).to(device).requires_grad_(grad) for side in sides)
-            if isinstance(layer.plan.retention, kvplugins.Retention) and sealing(layer.plan):
+            if has_plain_retention(layer.plan) and sealing(layer.plan):
                 answer.positions = layer.parts["kv"].state().get("positions")
             answer.kv = cache.update(keys, values, index)
             answer.inputs[:0] = keys, values
+            if attends(layer.plan) and form.keys == form.values:
+                query = torch.stack([form.queries(row) for row in new]).to(device)
+                _attend(query, _causal(mask, count, *spans[index]), answer)
         if "index" in layer.parts:
             _feed_stream(cache, index, x, mask, "indexer", 1, answer)
             _feed_stream(cache, index, x, mask, "compressor", GROUP, answer)
     return answers
+
+
+def _causal(mask: Tensor, count: int, length: int, offset: int) -> Tensor:
+    """`[batch, 1, count, length]`, as transformers makes it from the padding `mask` and the mask sizes."""
+    columns = torch.arange(offset, offset + length, device=mask.device)
+    return (columns <= columns[-count:, None]) & mask[:, None, None, columns]
+
+
+def _attend(query: Tensor, visible: Tensor, answer: Answer) -> None:
+    assert answer.kv is not None
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)
+    answer.query = query.clone()
+    answer.output = attend(_MODULE, query, *answer.kv, visible, scaling=scale_of(query))[0].transpose(1, 2)
+    answer.inputs.append(query)
 
 
 def _feed_state(cache: Any, index: int, x: Tensor, answer: Answer) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import kvplugins
 
-from ._subject import HEADS
+from ._subject import HEADS, QUERY_HEADS
 
 _VOCABULARY = 8191
 CONV_WIDTH = 3
@@ -55,6 +55,22 @@ class Format:
     def contents(self, tokens: list[Token]) -> tuple[Tensor, Tensor]:
         """One row's keys and values, `[heads, tokens, dim]`."""
         return _keys_and_values(self, tuple(tokens))
+
+    def queries(self, tokens: list[Token]) -> Tensor:
+        """One row's, `[query heads, tokens, dim]`."""
+        return _queries(self, tuple(tokens))
+
+
+def scale_of(keys: Tensor) -> float:
+    """What attention multiplies its scores by. It is not the usual number, which a policy might assume."""
+    return 1.25 * keys.shape[-1] ** -0.5
+
+
+@lru_cache(maxsize=16)
+def _queries(form: Format, tokens: tuple[Token, ...]) -> Tensor:
+    # Large keys get small queries, or rounding would decide where attention goes.
+    calm = [Token(token.number, 1 / max(token.gain, 1)) if token.real else token for token in tokens]
+    return _contents(calm, 4, QUERY_HEADS, form.key_dim).to(getattr(torch, form.keys)).transpose(0, 1)
 
 
 @lru_cache(maxsize=16)  # every layer and head asks for the same
@@ -101,6 +117,10 @@ class Oracle:
 
 def real_tokens(row: list[Token]) -> list[Token]:
     return [token for token in row if token.real]
+
+
+def padding_of(row: list[Token]) -> int:
+    return next((place for place, token in enumerate(row) if token.real), len(row))
 
 
 def mask_of(earlier: list[list[Token]], new: list[list[Token]]) -> Tensor:

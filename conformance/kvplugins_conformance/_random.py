@@ -6,9 +6,10 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 from ._driver import run
-from ._subject import Subject
+from ._subject import Subject, attends
 
 _PROGRAMS = 30
+_PROGRAMS_WITH_ATTENTION = 20
 _OPERATIONS = 16
 
 
@@ -34,7 +35,7 @@ def random_programs(subject: Subject) -> None:
 
     @seed(0)
     @settings(
-        max_examples=_PROGRAMS,
+        max_examples=_PROGRAMS_WITH_ATTENTION if any(map(attends, subject.layers())) else _PROGRAMS,
         database=None,
         deadline=None,
         phases=(Phase.generate, Phase.shrink),

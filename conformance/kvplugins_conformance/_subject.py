@@ -12,7 +12,10 @@ from transformers import LlamaConfig
 
 import kvplugins
 
+from ._counts import interval
+
 HEADS = 2
+QUERY_HEADS = 4
 LONGEST = 4000  # lengths past this are not tried
 
 _KINDS = {
@@ -41,11 +44,34 @@ def sealing(layer: Any) -> Any:
     return layer.codec if layer.codec and layer.codec.residual is not None else None
 
 
+def score_of(layer: Any) -> kvplugins.Score | None:
+    return layer.retention if isinstance(layer.retention, kvplugins.Score) else None
+
+
+def attends(layer: Any) -> bool:
+    """Whether what a planned layer keeps or reads shows only in attention: under a `Score` or a `Selection`."""
+    return bool(score_of(layer) or layer.selection)
+
+
+def has_plain_retention(layer: Any) -> bool:
+    """Whether a planned layer has a rule that derives from `Retention` directly."""
+    return isinstance(layer.retention, kvplugins.Retention) and not score_of(layer)
+
+
 def bound(layer: Any) -> int | None:
-    """The most tokens that a planned layer holds between updates, if it evicts any."""
+    """The most tokens that a planned layer holds between updates, if any. Under a score it is only their mean."""
     if isinstance(layer.retention, kvplugins.Retention):
         return layer.retention.budget
     return layer.retention.held if layer.retention else None
+
+
+def _reach(layer: Any) -> int:
+    """A length at which a planned layer has to choose among its tokens."""
+    if layer.selection:
+        return layer.selection.budget + 2 * layer.selection.block_tokens
+    if score := score_of(layer):
+        return (score.budget or 2 * (score.window + score.sinks + 4)) + min(interval(score), 16)
+    return bound(layer) or 0
 
 
 def max_length(cache: Any) -> int | None:
@@ -62,7 +88,7 @@ def _config(kind: str, window: int) -> Any:
 
 
 def _choices(layer: Any) -> tuple[object, ...]:
-    policies = layer.codec, layer.retention, layer.placement, *layer.parts
+    policies = layer.codec, layer.retention, layer.selection, layer.placement, *layer.parts
     return tuple((type(policy), is_dataclass(policy) and repr(policy)) for policy in policies)
 
 
@@ -79,7 +105,7 @@ class Subject:
         if codecs:  # a window in which blocks are sealed too
             self._window = self.sealed + 2
             self._plan()
-        self.long = min(max([self.sealed, *(bound(layer) or 0 for layer in self.layers())]) + 4, LONGEST)
+        self.long = min(max([self.sealed, *map(_reach, self.layers())]) + 4, LONGEST)
         """A length past every boundary."""
 
     def config(self, kind: str) -> Any:
@@ -105,6 +131,12 @@ class Subject:
         shallow = [kind for kind in self.plans if kind != "deep"]
         known = {_choices(layer) for kind in shallow for layer in self.layers(kind)}
         return shallow if all(_choices(layer) in known for layer in self.layers("deep")) else list(self.plans)
+
+    def main_kinds(self) -> list[str]:
+        """Scores and selections are slow to follow, and serve one kind of layer. Random programs try the others."""
+        kinds = self.kinds()
+        attending = [kind for kind in kinds if any(map(attends, self.layers(kind)))]
+        return [kind for kind in attending if kind in (attending[0], "deep")] or kinds
 
     def layers(self, kind: str | None = None) -> Iterator[Any]:
         for name, plan in self.plans.items():

@@ -34,6 +34,11 @@ def expect_close(what: str, expected: Tensor, found: Tensor, tolerance: float = 
     expect(largest <= tolerance, what, f"a difference of at most {tolerance:.2g}", f"{largest:.3g}")
 
 
+def rounding(form: Format) -> float:
+    """The relative difference between two computations of a policy that differ only in their shapes."""
+    return 1e-4 if form.keys == form.values == "float32" else 2e-2
+
+
 def _brief(tokens: list[Token]) -> str:
     return str(tokens) if len(tokens) <= 14 else f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-6:])[1:]} ({len(tokens)})"
 
@@ -46,17 +51,23 @@ def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[T
     return [row[index] for index in torch.cdist(found.nan_to_num(0, 0, 0), candidates).argmin(1).tolist()]
 
 
+def check_shapes(answer: Answer, rows: int, form: Format) -> None:
+    assert answer.kv is not None
+    for x, role, dtype, dim in zip(
+        answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
+    ):
+        shape = (rows, HEADS, answer.span[0], dim)
+        expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
+        expect_equal(f"the shape of the {role}, given the mask sizes", shape, tuple(x.shape))
+
+
 def check_kv(
     layer: Any, answer: Answer, oracle: Oracle, new: list[list[Token]], form: Format, fixed: bool
 ) -> list[Any]:
     """Check one update's keys and values. Return (row, head, tokens, which of them changed, contents)."""
     assert answer.kv is not None
-    (length, offset), count, rows = answer.span, len(new[0]), len(new)
-    for x, role, dtype, dim in zip(
-        answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
-    ):
-        expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
-        expect_equal(f"the shape of the {role}, given the mask sizes", (rows, HEADS, length, dim), tuple(x.shape))
+    (length, offset), count = answer.span, len(new[0])
+    check_shapes(answer, len(new), form)
     used = oracle.length + count - offset
     expect(
         used == length or (fixed and count <= used < length), "the mask's end", oracle.length + count, offset + length
@@ -74,7 +85,7 @@ def check_kv(
         for head, tokens in enumerate(heads):
             truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
             try:
-                lossy = _check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
+                lossy = check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
             except AssertionError as error:
                 cause = str(error)
                 seen, recognized = (_nearest(x, earlier + fresh, form, head) for x in (found[row, head], truth))
@@ -98,9 +109,10 @@ def _chosen(
     return earlier[:padding] + tokens + fresh
 
 
-def _check_tokens(
+def check_tokens(
     layer: Any, found: Tensor, truth: Tensor, tokens: list[Token], earlier: list[Token], oracle: Oracle, key_dim: int
 ) -> Tensor:
+    """Check the `tokens` of one head, and return which of them are not exact."""
     expect_equal("the number of tokens", len(tokens), len(found))
     expect(found.isfinite().all(), "the keys and values", "finite numbers", "NaN or infinity")
     lossy = (found != truth).any(1) & torch.tensor([token.real for token in tokens])

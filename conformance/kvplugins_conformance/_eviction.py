@@ -1,0 +1,209 @@
+"""Follows the layers of a cache that have a `Score`, and holds each against its rows alone."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _choices as choices
+from ._alone import Row, Scoring
+from ._attention import check_output
+from ._counts import Schedule, interval, layer_count, observes, overrides
+from ._model import Answer
+from ._oracle import Format, Oracle, Token, padding_of, real_tokens
+from ._subject import HEADS, sealing
+from ._verdicts import check_shapes, check_tokens, expect, expect_equal, rounding
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{place}: {error}") from None
+
+
+class ScoredLayer:
+    """What a layer should hold. Where several choices are right, it goes on with the host's."""
+
+    def __init__(self, plan: Any, device: torch.device) -> None:
+        self.plan, self._score, self._device = plan, plan.retention, device
+        self._clear()
+
+    def _clear(self) -> None:
+        self.rows: list[Row] = []
+        self._schedule = Schedule(interval(self._score))
+        self._settled = 0
+        """No crop can go below this length."""
+        self._places = torch.empty(0, HEADS, 0, dtype=torch.long)
+        """`[batch, heads, columns]`: where in the padded sequence each stored column is from, or -1."""
+        self._blocks = 0
+
+    def fork(self) -> "ScoredLayer":
+        twin = copy.copy(self)
+        twin.rows, twin._schedule = [copy.copy(row) for row in self.rows], copy.copy(self._schedule)
+        return twin
+
+    def select(self, rows: Sequence[int]) -> None:
+        if self.rows:
+            self.rows, self._places = [copy.copy(self.rows[row]) for row in rows], self._places[list(rows)]
+
+    def crop(self, oracle: Oracle) -> None:
+        """To the rows of `oracle`."""
+        if not oracle.length:
+            self._clear()
+            return
+        expect(oracle.length >= self._settled, f"a crop past the scoring at {self._settled}", "a refusal", "none")
+        self.rows = [row.cropped(len(real_tokens(tokens))) for row, tokens in zip(self.rows, oracle.rows)]
+        self._schedule.crop_to(oracle.length)
+
+    def check_update(self, answer: Answer, oracle: Oracle, new: list[list[Token]], form: Format) -> list[Any]:
+        """It must return the held tokens and the new ones, and attend to just those. Returns what `check_kv` does."""
+        count, rows = len(new[0]), [old + fresh for old, fresh in zip(oracle.rows, new)]
+        check_shapes(answer, len(new), form)
+        added = [Row.of(*form.contents(real), form.queries(real)) for real in map(real_tokens, new)]
+        self.rows = [row.extended(more) for row, more in zip(self.rows, added)] if self.rows else added
+        self._schedule.grow_to(oracle.length + count)
+        places = torch.arange(oracle.length, oracle.length + count).expand(len(new), HEADS, -1)
+        self._places = torch.cat([self._places, places], 2) if oracle.length else places
+        expect_equal(
+            "the mask sizes", (self._places.shape[2], oracle.length + count - self._places.shape[2]), answer.span
+        )
+
+        keys, values = answer.plain()
+        positions, found = self._positions(rows), torch.cat([keys.float(), values.float()], 3)
+        changed = []
+        for index, row in enumerate(self.rows):
+            returned = found[index][positions[index] >= 0]
+            if not returned.equal(row.truth[row.held]):
+                changed += self._check_inexact(index, returned, rows[index], oracle, form)
+            stored = row.truth.masked_scatter(row.held.unsqueeze(2), returned)
+            row.keys, row.values = (
+                stored[..., : form.key_dim].to(keys.dtype),
+                stored[..., form.key_dim :].to(values.dtype),
+            )
+        if answer.output is not None:
+            is_earlier = self._places.unsqueeze(2) <= places.unsqueeze(3)
+            check_output(answer, is_earlier & (positions >= 0).unsqueeze(2), new)
+        return changed
+
+    def _check_inexact(
+        self, index: int, returned: Tensor, tokens: list[Token], oracle: Oracle, form: Format
+    ) -> list[Any]:
+        row, real, rewrites = self.rows[index], real_tokens(tokens), overrides(self._score, "rewrite")
+        changed = []
+        for head, found in enumerate(returned.split(row.held.sum(1).tolist())):
+            truth = row.truth[head, row.held[head]]
+            held = [real[position] for position in row.held[head].nonzero().flatten().tolist()]
+            place = f"row {index}, head {head}"
+            if rewrites:
+                is_same = (found - truth).abs().amax(1) <= rounding(form) * truth.abs().amax(1).clamp_min(1e-3)
+                truth = found.where(is_same.unsqueeze(1), truth)
+                place += ", against what rewrite makes of this row alone"
+            with _at(place):
+                lossy = check_tokens(self.plan, found, truth, held, oracle.rows[index], oracle, form.key_dim)
+            if not rewrites:
+                changed.append((index, head, held, lossy, found))
+        return changed
+
+    def settle(self, part: Any, oracle: Oracle, form: Format, may_score: bool) -> dict[int, choices.Choice]:
+        """Score the rows if that is due, and compare what they hold with the part. Return the choices made, by row."""
+        if not oracle.length:
+            return {}
+        scorings, size = {}, codec.block_tokens if (codec := sealing(self.plan)) else 1
+        if may_score and self._schedule.is_due(oracle.length):
+            scorings = self._scorings(oracle)
+        sealed = self._positions(oracle.rows)[..., : self._blocks * size]
+        self._read(part, oracle.length)
+
+        made = {}
+        for index, (row, positions) in enumerate(zip(self.rows, self._positions(oracle.rows))):
+            with _at(f"row {index}"):
+                held = _as_booleans(positions, len(row))
+                if scoring := scorings.get(index):
+                    scoring.observe()
+                if scoring and (offer := scoring.offer()):
+                    stays = (held & row.held)[:, : offer.scores.shape[1]]
+                    blocks = sealed[index].unflatten(1, (-1, size))
+                    made[index] = choices.Choice(self._score, offer, stays, blocks, rounding(form))
+                    choices.check_layer(made[index])
+                    scoring.keep(stays)
+                    self._settled = oracle.length if not held.all() else self._settled
+                if not held.equal(row.held):
+                    expect(False, "the positions held, with no eviction due", _listed(row.held), _listed(held))
+        return made
+
+    def _scorings(self, oracle: Oracle) -> dict[int, Scoring]:
+        """For each row that has real tokens. Under `keep`, drafts that followed the prompt take no part."""
+        schedule, layer, peers = self._schedule, self.plan.layer, self.plan.peers
+        end = oracle.length if schedule.every else schedule.prompt
+        schedule.scored = oracle.length
+        if observes(self._score) or not schedule.every:
+            self._settled = end
+        scorings = {}
+        for index, row in enumerate(self.rows):
+            if (tokens := end - padding_of(oracle.rows[index])) > 0:
+                count = layer_count(self._score, peers.index(layer.index), len(peers), tokens)
+                scorings[index] = Scoring(self._score, layer, row, tokens, count, self._device)
+        return scorings
+
+    def _read(self, part: Any, length: int) -> None:
+        state = part.state()
+        self._blocks = int(state["blocks"])
+        if "positions" in state:
+            self._places = state["positions"].cpu().long()
+        else:
+            self._places = torch.arange(length).expand(len(self.rows), HEADS, -1)
+
+    def _positions(self, rows: list[list[Token]]) -> Tensor:
+        """Of the stored columns, among the real tokens of their row. Negative for padding and filler."""
+        return self._places - torch.tensor([padding_of(row) for row in rows]).view(-1, 1, 1)
+
+    def needed_bytes(self) -> int:
+        """For the held tokens and their state, as if each row held as many as the fullest, in float32."""
+        tokens = max(int(row.held.sum()) for row in self.rows)
+        widest = max(int(row.held.sum(1).max()) for row in self.rows)
+        needs = []
+        for row in self.rows:
+            queries = row.queries[:, -(self._score.window + self._schedule.every + 1) :].numel()
+            state = HEADS * widest * (2 + sum(x[0, 0].numel() for x in row.state.values()))
+            own = sum(x.numel() for x in row.row_state.values())
+            needs.append(4 * (tokens * row.truth.shape[2] + queries + state + own))
+        return max(needs) * len(needs)
+
+
+def _as_booleans(positions: Tensor, length: int) -> Tensor:
+    """`[heads, length]`, from the positions of one row's columns."""
+    held = torch.zeros(len(positions), length, dtype=torch.bool)
+    for head, own in enumerate(positions):
+        own = own[own >= 0]
+        if not (bool((own.diff() > 0).all()) and bool((own < length).all())):
+            expect(False, "the positions held", "distinct ones in their order", own.tolist())
+        held[head, own] = True
+    return held
+
+
+def _listed(held: Tensor) -> list[list[int]]:
+    return [own.nonzero().flatten().tolist() for own in held]
+
+
+def settle(layers: dict[int, ScoredLayer], cache: Any, oracle: Oracle, form: Format, may_score: bool) -> int:
+    """Settle each layer, and check what those with an adaptive budget share. Return how many choices they made."""
+    shared: dict[tuple[tuple[int, ...], int], list[choices.Choice]] = defaultdict(list)
+    total = 0
+    for index, layer in layers.items():
+        with _at(f"layer {index} ({layer.plan.policy}), after {oracle.length} tokens"), torch.no_grad():
+            made = layer.settle(cache.layers[index].parts["kv"], oracle, form, may_score)
+        total += len(made)
+        if layer.plan.retention.per_layer == "adaptive":
+            for row, choice in made.items():
+                shared[layer.plan.peers, row].append(choice)
+    for (peers, row), of_row in shared.items():
+        if len(of_row) == len(peers):
+            with _at(f"after {oracle.length} tokens: row {row}"):
+                choices.check_shares(of_row)
+    return total

@@ -1,0 +1,216 @@
+"""The checks of a `Score`. In every program the driver holds each row against that row alone; these add pressure."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from typing import Any
+from unittest import SkipTest
+
+import torch
+
+import kvplugins
+
+from ._checks import Programs
+from ._counts import interval, least_count, overrides
+from ._driver import run
+from ._generation import generate, tiny_model
+from ._subject import LONGEST, Subject, score_of
+from ._verdicts import expect, expect_close
+
+Writer = Callable[[Subject, kvplugins.Score], Programs]
+CHECKS: dict[str, Callable[[Subject], None]] = {}
+_NO_CHOICE = f"no row of up to {LONGEST} tokens had to lose any"
+
+
+def _served(subject: Subject) -> tuple[str, kvplugins.Score]:
+    """The first kind of model that has a layer under a score, and that score."""
+    for kind in subject.kinds():
+        for layer in subject.layers(kind):
+            if score := score_of(layer):
+                return kind, score
+    raise SkipTest("the policy is no Score")
+
+
+def _choices_in(subject: Subject, writer: Writer) -> int:
+    kind, score = _served(subject)
+    return sum(run(subject, kind, program).choices for program in writer(subject, score))
+
+
+def check(name: str, method: str | None = None) -> Callable[[Writer], Writer]:
+    """Register a writer of programs. With a `method`, it is only for the scores that override that."""
+
+    def register(writer: Writer) -> Writer:
+        def run_programs(subject: Subject) -> None:
+            if method and not overrides(_served(subject)[1], method):
+                raise SkipTest(f"the score has no {method}")
+            if not _choices_in(subject, writer):
+                raise SkipTest(_NO_CHOICE)
+
+        CHECKS[name] = run_programs
+        return writer
+
+    return register
+
+
+def _prompt(subject: Subject) -> int:
+    """A length of which many tokens go."""
+    return min(2 * subject.long + 9, LONGEST)
+
+
+def _past_a_scoring(score: kvplugins.Score) -> list[tuple[Any, ...]]:
+    """Tokens that end one after the next scoring, if they begin at one."""
+    every = interval(score)
+    return [("update", every - 2), ("steps", 3)] if every > 3 else [("steps", every + 1)]
+
+
+def _best(subject: Subject, score: kvplugins.Score) -> Programs:
+    yield [("update", _prompt(subject)), *_past_a_scoring(score), ("update", subject.long), ("steps", 1)]
+
+
+def _score_best(subject: Subject) -> None:
+    """The best tokens stay, with the window and the sinks, and attention sees just those. Some have to go."""
+    choices = _choices_in(subject, _best)
+    expect(choices, _NO_CHOICE, "options, or `examples`, under which the score is asked", "none")
+
+
+CHECKS["score.best"] = _score_best
+
+
+@check("score.schedule")
+def _schedule(subject: Subject, score: kvplugins.Score) -> Programs:
+    """Tokens go when the docs say, and as many: after the prompt, and under a budget after every `every` more."""
+    edge = score.budget or least_count(score)
+    for prompt in sorted({1, edge, edge + 1, subject.long}):
+        if prompt <= LONGEST:
+            yield [("update", prompt), *_past_a_scoring(score), ("update", interval(score) + 1), ("steps", 1)]
+
+
+@check("score.padding")
+def _padding(subject: Subject, score: kvplugins.Score) -> Programs:
+    """A padded row keeps what it keeps alone, also if it has one real token at first, or none."""
+    prompt = _prompt(subject)
+    start = [("reset", 3), ("pad", subject.long, prompt - 1, prompt + 2)]
+    yield [*start, ("update", prompt), ("update", prompt), *_past_a_scoring(score)]
+
+
+@check("score.rows")
+def _rows(subject: Subject, score: kvplugins.Score) -> Programs:
+    """A row keeps what it keeps alone, beside rows that are longer, shorter or 50 times larger."""
+    rest = [("update", _prompt(subject)), *_past_a_scoring(score)]
+    yield [("reset", 2), ("twin", "rows"), *rest]
+    yield [("reset", 3), ("pad", 5, 0, subject.long), *rest]
+
+
+@check("score.state")
+def _state(subject: Subject, score: kvplugins.Score) -> Programs:
+    """State follows its tokens and rows through evictions, selects, copies, saving and recorded crops."""
+    later = ("update", interval(score) + 1)
+    drafts = [("record",), ("update", interval(score) + 3), ("select", 1, 0), ("copy",), ("crop", 2), ("stop",)]
+    start = [("reset", 3), ("pad", 0, 2, 5)]
+    moves = [("select", 2, 0), later, ("copy",), later, ("reload",), later, *drafts, later]
+    yield [*start, ("update", _prompt(subject)), *moves]
+    yield [*start, ("record",), ("update", _prompt(subject)), ("select", 2, 0), ("copy",), ("crop", 2), *drafts]
+
+
+@check("score.pure")
+def _pure(subject: Subject, score: kvplugins.Score) -> Programs:
+    """A score keeps nothing outside the view, gives the same each time, and leaves the global generator alone."""
+    rest = [("update", _prompt(subject)), *_past_a_scoring(score)]
+    yield [("mode", "seeded"), ("twin", "same"), *rest, ("reset",), ("twin", "same"), *rest]
+
+
+@check("score.finite")
+def _finite(subject: Subject, score: kvplugins.Score) -> Programs:
+    """No score or state of a real token is NaN: after one token, on zeros, or on large ones in float16."""
+    rest = [("update", _prompt(subject)), ("steps", 1)]
+    yield [("update", 1), *rest]
+    yield [("gain", 0.0), *rest]
+    yield [("reset", 1, "float16", "float16"), ("gain", 80.0), *rest]
+
+
+@check("score.head_counts", method="head_counts")
+def _head_counts(subject: Subject, score: kvplugins.Score) -> Programs:
+    """Each head keeps as many tokens as `head_counts` gives its row alone, and the window and the sinks."""
+    rest = [("update", _prompt(subject)), *_past_a_scoring(score), ("update", subject.long), ("steps", 1)]
+    yield [("reset", 3), ("pad", 0, 3, subject.long), *rest]
+    yield [("reset", 2, "bfloat16", "bfloat16"), *rest]
+
+
+@check("score.rewrite", method="rewrite")
+def _rewrite(subject: Subject, score: kvplugins.Score) -> Programs:
+    """The tokens that stay become what `rewrite` makes of their row alone, and attention sees them so."""
+    return _head_counts(subject, score)
+
+
+@check("score.memory")
+def _memory(subject: Subject, score: kvplugins.Score) -> Programs:
+    """Evicted tokens are freed. Under a budget, the bytes stop growing."""
+    long = min(4 * subject.long + 200, LONGEST // 2)
+    yield [("reset", 1, "float32", "float32", 64, 64), ("update", long), ("bounded",), ("steps", 1), ("bounded",)]
+    if score.budget and not overrides(score, "head_counts"):
+        yield [("update", _prompt(subject)), ("steady", long)]
+
+
+def _with_options(subject: Subject, score: kvplugins.Score, options: dict[str, Any]) -> Subject | None:
+    """The subject with other options of the host's, if a term of its spec names the score and takes them."""
+    terms, policies = subject.spec.removeprefix("plugin:").split("+"), kvplugins.installed_policies()
+    for index, term in enumerate(terms):
+        if policies.get(name := term.split("(")[0].strip()) is type(score):
+            chosen = {field.name: getattr(score, field.name) for field in fields(score) if field.init} | options
+            terms[index] = f"{name}({', '.join(f'{key}={value!r}' for key, value in chosen.items())})"
+            varied = Subject("+".join(terms), str(subject.device))
+            return varied if varied.plans else None
+    return None
+
+
+def _variants(subject: Subject) -> Iterator[Subject]:
+    score = _served(subject)[1]
+    budget = {"keep": None, "budget": 2 * least_count(score) + subject.sealed + 3, "every": 2}
+    keep = {"keep": 0.4, "budget": None, "every": None}
+    for options in (
+        budget | {"per_layer": "uniform", "per_head": "adaptive"},
+        budget | {"per_layer": "pyramid", "per_head": "uniform"},
+        keep | {"per_layer": "adaptive", "per_head": "uniform"},
+        keep | {"per_layer": "pyramid", "per_head": "adaptive"},
+    ):
+        if overrides(score, "head_counts"):
+            options |= {"per_head": "uniform"}
+        if varied := _with_options(subject, score, options):
+            yield varied
+
+
+def _uneven(subject: Subject, score: kvplugins.Score) -> Programs:
+    later = [("update", 5), ("steps", 2)] if score.budget else []
+    yield [("reset", 2), ("pad", 0, 5), ("update", _prompt(subject)), *later, ("steps", 1)]
+
+
+def _score_options(subject: Subject) -> None:
+    """The score works under the host's other options too: `keep` and `budget`, pyramids and adaptive budgets."""
+    if not sum(_choices_in(varied, _uneven) for varied in _variants(subject)):
+        raise SkipTest("the spec does not name a score that takes the host's options")
+
+
+@torch.no_grad()
+def _score_chunks(subject: Subject) -> None:
+    """Under `keep`, the tokens that stay do not depend on how `generate` chunks a padded prompt."""
+    score = _served(subject)[1]
+    varied = subject if score.keep else _with_options(subject, score, {"keep": 0.5, "budget": None, "every": None})
+    if varied is None or "full" not in varied.plans:
+        raise SkipTest("the score does not take keep on a model of few layers")
+    model, length = tiny_model("full", subject.device), min(_prompt(varied), 300)
+    try:
+        is_lossy = any(layer.tolerance for layer in kvplugins.plan(model, varied.spec).layers)
+    except kvplugins.KVPluginsError as refusal:
+        raise SkipTest(str(refusal)) from None
+    ids = torch.randint(3, 64, (2, length), generator=torch.Generator().manual_seed(0)).to(subject.device)
+    chunk = length // 4 + 1
+    ids[1, : chunk + 2] = 0
+    whole, chunked = (generate(model, varied.spec, ids, prefill_chunk_size=size) for size in (None, chunk))
+    what, state = f"of {varied.spec} with prefill_chunk_size={chunk}, against one chunk", chunked.cache.state()
+    for name, positions in whole.cache.state().items():
+        if name.endswith(".positions"):
+            expect_close(f"the positions that layer {name.split('.')[0]} keeps {what}", positions, state[name])
+    if not is_lossy:  # a codec can turn a rounding into a step
+        expect_close(f"the logits {what}", whole.logits, chunked.logits, 2e-3)
+
+
+CHECKS |= {"score.options": _score_options, "score.chunks": _score_chunks}
