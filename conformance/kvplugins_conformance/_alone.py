@@ -5,7 +5,7 @@ Every real token has the column of its position, and a boolean says whether its 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ import kvplugins
 from ._counts import least_count, observes, overrides, sees_queries
 from ._oracle import scale_of
 from ._verdicts import expect
+
+_BY_TOKEN = ("keys", "values", "queries", "truth", "held")
 
 
 class Offer(NamedTuple):
@@ -49,22 +51,20 @@ class Row:
         return self.held.shape[1]
 
     def extended(self, new: "Row") -> "Row":
-        return replace(self, **{name: torch.cat([getattr(self, name), getattr(new, name)], 1) for name in _BY_TOKEN})
+        joined: dict[str, Any] = {name: torch.cat([getattr(self, name), getattr(new, name)], 1) for name in _BY_TOKEN}
+        return replace(self, **joined)
 
     def cropped(self, length: int) -> "Row":
         return replace(self, **{name: getattr(self, name)[:, :length] for name in _BY_TOKEN})
 
 
-_BY_TOKEN = ("keys", "values", "queries", "truth", "held")
-
-
 class Scoring:
-    """Calls a score on the first `end` tokens of a row, of which a head should keep `count`."""
+    """Calls the score of a planned layer on the first `end` tokens of a row, of which a head should keep `count`."""
 
-    def __init__(
-        self, score: kvplugins.Score, layer: kvplugins.Layer, row: Row, end: int, count: int, device: torch.device
-    ) -> None:
-        self._score, self._layer, self._end, self._count, self._device = score, layer, end, count, device
+    def __init__(self, plan: Any, row: Row, end: int, count: int, since_prompt: int, device: torch.device) -> None:
+        self._score: kvplugins.Score = plan.retention
+        self._layer, self._device = plan.layer, device
+        self._end, self._count, self._since_prompt = end, count, since_prompt
         self.row = row
         self._held = row.held[:, :end]
         # A view has the held tokens of each head on the right. Evicted ones fill its other columns, as zeros.
@@ -88,8 +88,7 @@ class Scoring:
         score, heads = self._score, len(self._held)
         if self._end <= (least_count(score) if overrides(score, "head_counts") else self._count):
             return None
-        view = self._latest_view()
-        given = score.score(view).float().cpu().expand(1, *self._columns.shape)
+        given = score.score(self._latest_view()).float().cpu().expand(1, *self._columns.shape)
         positions = torch.arange(self._end)
         must_stay = (positions < score.sinks) | (positions >= self._end - score.window)
         scores = self._by_position(given).clamp(-1e30, 1e30).masked_fill(must_stay, torch.inf)
@@ -97,7 +96,9 @@ class Scoring:
         expect(not scores.isnan().any(), "the scores of real tokens", "numbers", "NaN")
         if not overrides(score, "head_counts"):
             return Offer(scores, [self._count] * heads)
-        counts = score.head_counts(view, scores[self._heads, self._columns].unsqueeze(0).to(self._device))
+        counts = score.head_counts(
+            self._latest_view(), scores[self._heads, self._columns].unsqueeze(0).to(self._device)
+        )
         return Offer(scores, counts.clamp_min(least_count(score)).expand(1, heads, 1).flatten().tolist())
 
     def keep(self, stays: Tensor) -> None:
@@ -129,6 +130,7 @@ class Scoring:
             positions=self._columns.where(self._is_real, -1).unsqueeze(0).to(device),
             layer=self._layer,
             count=torch.tensor([[[self._count]]], device=device),
+            since_prompt=self._since_prompt,
             state={name: self._shown(x) for name, x in row.state.items()},
             row_state={name: x.clone() for name, x in row.row_state.items()},
             summed_attention=None if row.summed_attention is None else self._shown(row.summed_attention),

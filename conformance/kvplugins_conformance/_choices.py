@@ -77,7 +77,8 @@ def _check_counts(choice: Choice) -> None:
 
 
 def _check_blocks(choice: Choice, head: int) -> None:
-    kept, gone = [], []
+    kept: list[float] = []
+    gone: list[float] = []
     for block in choice.blocks[head]:
         if len(positions := block[block >= 0]):
             stays = choice.stays[head, positions]

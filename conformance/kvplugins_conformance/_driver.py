@@ -145,15 +145,21 @@ class Driver:
         verdicts.check_others(layer, answer, self._oracle.rows, new)
         if answer.kv is None:
             return
-        if "attend" in self._modes and type(answer.kv[0]) is not torch.Tensor:
-            self.fused_calls += 1
-            verdicts.check_attention(answer, mask_of(self._oracle.rows, new))
+        if "attend" in self._modes and index not in self._scored:
+            self._check_fused(answer, new, None)
         for given, side in zip(answer.inputs, zip(*(self._format.contents(row) for row in new))):
             expect_close("the inputs after the update", torch.stack(side), given)
+        for given, x in zip(answer.inputs, answer.kv) if "grad" in self._modes else ():
+            expect(x.requires_grad, "gradients", "a path from the result to the new tokens", "none")
+            (gradient,) = torch.autograd.grad(x, given, torch.ones_like(x), retain_graph=True)
+            expect_close("the gradient of the new tokens", torch.ones_like(given), gradient)
         if repositions(layer):
             answer = with_sinks_as_they_came(layer, answer, oracle.rows, form)
         if index in self._scored:
             returned = self._scored[index].check_update(answer, oracle, new, form)
+            if "attend" in self._modes:
+                rows = [old + fresh for old, fresh in zip(oracle.rows, new)]
+                self._check_fused(answer, new, self._scored[index].real_columns(rows))
         else:
             returned = verdicts.check_kv(layer, answer, oracle, new, form, self._cache.is_compileable)
         if layer.selection and answer.output is not None:
@@ -164,10 +170,11 @@ class Driver:
             for column in lossy.nonzero().flatten().tolist():
                 first = self._sealed.setdefault((layer.layer.index, row, head, tokens[column]), found[column])
                 expect(first.equal(found[column]), f"the sealed token {tokens[column]}", "no change", "new contents")
-        for given, x in zip(answer.inputs, answer.kv or ()) if "grad" in self._modes else ():
-            expect(x.requires_grad, "gradients", "a path from the result to the new tokens", "none")
-            (gradient,) = torch.autograd.grad(x, given, torch.ones_like(x), retain_graph=True)
-            expect_close("the gradient of the new tokens", torch.ones_like(given), gradient)
+
+    def _check_fused(self, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None) -> None:
+        if answer.kv and type(answer.kv[0]) is not torch.Tensor:
+            self.fused_calls += 1
+            verdicts.check_attention(answer, mask_of(self._oracle.rows, new), real_columns)
 
     def _check_twin_attention(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
         assert self._twin is not None and ours.output is not None and theirs.output is not None

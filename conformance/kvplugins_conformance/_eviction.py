@@ -148,7 +148,7 @@ class ScoredLayer:
         for index, row in enumerate(self.rows):
             if (tokens := end - padding_of(oracle.rows[index])) > 0:
                 count = layer_count(self._score, peers.index(layer.index), len(peers), tokens)
-                scorings[index] = Scoring(self._score, layer, row, tokens, count, self._device)
+                scorings[index] = Scoring(self.plan, row, tokens, count, end - schedule.prompt, self._device)
         return scorings
 
     def _read(self, part: Any, length: int) -> None:
@@ -158,6 +158,10 @@ class ScoredLayer:
             self._places = state["positions"].cpu().long()
         else:
             self._places = torch.arange(length).expand(len(self.rows), HEADS, -1)
+
+    def real_columns(self, rows: list[list[Token]]) -> Tensor:
+        """Boolean `[batch, heads, columns]`: False for padding and filler."""
+        return self._positions(rows) >= 0
 
     def _positions(self, rows: list[list[Token]]) -> Tensor:
         """Of the stored columns, among the real tokens of their row. Negative for padding and filler."""

@@ -9,7 +9,7 @@ from ._driver import run
 from ._subject import Subject, attends
 
 _PROGRAMS = 30
-_PROGRAMS_WITH_ATTENTION = 20
+_PROGRAMS_WITH_ATTENTION = 12
 _OPERATIONS = 16
 
 

@@ -163,8 +163,11 @@ def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: li
             expect_close(f"the {name} of row {row}", truth, actual, size * (1e-4 + 10 * layer.tolerance))
 
 
-def check_attention(answer: Answer, mask: Tensor) -> None:
-    """Attention on what an update returned must equal attention on plain copies of it."""
+def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None) -> None:
+    """Attention on what an update returned must equal attention on plain copies of it.
+
+    Under a score, `real_columns` is False where a head has filler, which any mask has to hide.
+    """
     assert answer.kv is not None
     keys, values = answer.kv
     (length, offset), queries = answer.span, answer.inputs[0].shape[2]
@@ -173,6 +176,8 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
     columns = torch.arange(offset, offset + length)
     causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
     visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)
+    if real_columns is not None:
+        visible = (causal & real_columns.repeat_interleave(3, 1).unsqueeze(2)).to(keys.device)
     additive = torch.zeros(visible.shape, dtype=keys.dtype, device=keys.device).masked_fill(~visible, -torch.inf)
     by_head = visible & (torch.rand(3 * HEADS, queries, length, generator=generator) < 0.7).to(keys.device)
     blind = visible.clone()
@@ -183,7 +188,7 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
         "an additive mask": (additive, 0.3),
         "a mask for each head": (by_head, 0.3),
         "a query that sees nothing": (blind, 0.3),
-        **({"no mask": (None, 0.3)} if mask.all() else {}),
+        **({"no mask": (None, 0.3)} if (mask if real_columns is None else real_columns).all() else {}),
         **({"scores too large for a plain exp": (visible, 8.0)} if is_float32 else {}),
     }
     attend, plain = torch.nn.functional.scaled_dot_product_attention, (keys.clone(), values.clone())
