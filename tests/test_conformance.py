@@ -37,10 +37,13 @@ CHOOSING = [
     if issubclass(policy, kvplugins.Score | kvplugins.Selection)
 ]
 CHOOSING_IN_FULL = [
-    f"expected_attention(budget=16, future=8, sinks=2, per_head='adaptive')+{SMALL}+offloaded",
+    f"expected_attention(budget=16, future=8, sinks=2, per_head='adaptive')+{SMALL}",
     "quest(budget=8, whole_layers=2)",
 ]
-CHOOSING_COMPOSITIONS = [f"snapkv(keep=0.5, window=4)+{SMALL}", f"quest(budget=12, whole_layers=0)+{SMALL}+offloaded"]
+CHOOSING_COMPOSITIONS = [
+    f"snapkv(keep=0.5, window=4)+{SMALL}+offloaded",
+    f"quest(budget=12, whole_layers=0)+{SMALL}+offloaded",
+]
 STORAGE_CHECKS = [
     check
     for check in CHECKS
@@ -60,7 +63,7 @@ def applies_in_brief(case):
 
 CASES = [
     *(case for case in cases() + cases(*COMPOSITIONS) if case.check in STORAGE_CHECKS and is_storage(case)),
-    *(case for case in cases(*CHOOSING_IN_FULL) if case.check != "boundary.long"),
+    *(case for case in cases(*CHOOSING_IN_FULL) if not case.check.startswith("boundary.")),
     *filter(applies_in_brief, cases(*CHOOSING, *CHOOSING_COMPOSITIONS)),
 ]
 

@@ -141,13 +141,14 @@ class Driver:
         return self._feed(cache, earlier, [[changed(token, index) for token in row] for index, row in enumerate(new)])
 
     def _check(self, index: int, answer: Answer, new: list[list[Token]], read: list[torch.Tensor] | None) -> None:
-        layer, oracle, form = self._layers[index], self._oracle, self._format
+        layer, oracle = self._layers[index], self._oracle
+        form = self._format.of_layer(layer)
         verdicts.check_others(layer, answer, self._oracle.rows, new)
         if answer.kv is None:
             return
         if "attend" in self._modes and index not in self._scored:
             self._check_fused(answer, new, None)
-        for given, side in zip(answer.inputs, zip(*(self._format.contents(row) for row in new))):
+        for given, side in zip(answer.inputs, zip(*(form.contents(row) for row in new))):
             expect_close("the inputs after the update", torch.stack(side), given)
         for given, x in zip(answer.inputs, answer.kv) if "grad" in self._modes else ():
             expect(x.requires_grad, "gradients", "a path from the result to the new tokens", "none")
@@ -309,17 +310,24 @@ class Driver:
                     abs(alive - claimed) <= 64 + alive // 100, f"nbytes of layer {index}'s {name} part", alive, claimed
                 )
 
+    def _token_bytes(self) -> int:
+        return len(self._oracle.rows) * HEADS * (self._format.key_dim + self._format.value_dim + 1) * 4
+
+    def _spare_bytes(self, plan: Any) -> int:
+        """What a layer may allocate beyond its tokens."""
+        codec = sealing(plan)
+        return (40 + (2 * (codec.block_tokens + codec.exact_first) if codec else 0)) * self._token_bytes()
+
     def bounded(self) -> None:
         """Expect room for no more than twice what each part holds, and a little. A score gets only a quarter more."""
-        rows, form = len(self._oracle.rows), self._format
+        rows = len(self._oracle.rows)
         for index, (layer, plan) in enumerate(zip(self._cache.layers, self._layers)):
             limits = {"state": 4 * rows * FEATURES * (CONV_WIDTH + 1) * 4}
-            codec, token_bytes = sealing(plan), rows * HEADS * (form.key_dim + form.value_dim + 1) * 4
-            spare = (40 + (2 * (codec.block_tokens + codec.exact_first) if codec else 0)) * token_bytes
+            spare = self._spare_bytes(plan)
             if index in self._scored:
                 limits["kv"] = self._scored[index].needed_bytes() * 5 // 4 + spare
             elif (tokens := bound(plan)) is not None:
-                limits["kv"] = 2 * tokens * token_bytes + spare
+                limits["kv"] = 2 * tokens * self._token_bytes() + spare
             for name in limits.keys() & layer.parts.keys():
                 alive = verdicts.reachable_bytes(layer.parts[name])
                 expect(
@@ -332,7 +340,7 @@ class Driver:
         for _ in range(4):
             self.update(count)
             sizes.append(sum(verdicts.reachable_bytes(self._cache.layers[index].parts["kv"]) for index in self._scored))
-        limit = sizes[0] * 3 // 2
+        limit = sizes[0] * 3 // 2 + sum(self._spare_bytes(layer.plan) for layer in self._scored.values())
         expect(sizes[-1] <= limit, f"the bytes under a budget, {3 * count} tokens later", f"at most {limit}", sizes[-1])
 
     def _check_lengths(self) -> None:

@@ -58,14 +58,15 @@ def feed(
         if "state" in layer.parts:
             _feed_state(cache, index, x.clone().requires_grad_(grad), answer)
         if "kv" in layer.parts:
-            sides = zip(*(form.contents(row) for row in new))
+            own = form.of_layer(layer.plan)
+            sides = zip(*(own.contents(row) for row in new))
             keys, values = (torch.stack(side).to(device).requires_grad_(grad) for side in sides)
             if has_plain_retention(layer.plan) and sealing(layer.plan):
                 answer.positions = layer.parts["kv"].state().get("positions")
             answer.kv = cache.update(keys, values, index)
             answer.inputs[:0] = keys, values
             if attends(layer.plan) and form.keys == form.values:
-                query = torch.stack([form.queries(row) for row in new]).to(device)
+                query = torch.stack([own.queries(row) for row in new]).to(device)
                 _attend(query, _causal(mask, count, *spans[index]), answer)
         if "index" in layer.parts:
             _feed_stream(cache, index, x, mask, "indexer", 1, answer)

@@ -1,16 +1,16 @@
 """The oracle: a plain list of tokens for each row, and what each part should hold given that list."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import kvplugins
 
-from ._subject import HEADS, QUERY_HEADS
+from ._subject import HEADS, QUERY_HEADS, score_of
 
 _VOCABULARY = 8191
 CONV_WIDTH = 3
@@ -37,9 +37,10 @@ def _table(salt: int, *shape: int) -> Tensor:
     return table
 
 
-def _contents(tokens: Sequence[Token], salt: int, *shape: int) -> Tensor:
+def _contents(tokens: Sequence[Token], salt: int, *shape: int, shift: int = 0) -> Tensor:
     numbers, gains, _ = zip(*tokens) if tokens else ((), (), ())
-    contents = _table(salt, *shape)[torch.tensor(numbers, dtype=torch.long) % _VOCABULARY]
+    entries = torch.tensor([number and (number + shift) % _VOCABULARY for number in numbers], dtype=torch.long)
+    contents = _table(salt, *shape)[entries]
     return contents * torch.tensor(gains).view(-1, *[1] * len(shape))
 
 
@@ -51,6 +52,12 @@ class Format:
     values: str = "float32"
     key_dim: int = 16
     value_dim: int = 8
+    shift: int = 0
+    """Added to the tokens' numbers."""
+
+    def of_layer(self, layer: Any) -> "Format":
+        """Layers under a score get contents of their own, or they would have nothing to compete with."""
+        return replace(self, shift=613 * layer.layer.index) if score_of(layer) else self
 
     def contents(self, tokens: list[Token]) -> tuple[Tensor, Tensor]:
         """One row's keys and values, `[heads, tokens, dim]`."""
@@ -70,14 +77,14 @@ def scale_of(keys: Tensor) -> float:
 def _queries(form: Format, tokens: tuple[Token, ...]) -> Tensor:
     # Large keys get small queries, or rounding would decide where attention goes.
     calm = [Token(token.number, 1 / max(token.gain, 1)) if token.real else token for token in tokens]
-    return _contents(calm, 4, QUERY_HEADS, form.key_dim).to(getattr(torch, form.keys)).transpose(0, 1)
+    return _contents(calm, 4, QUERY_HEADS, form.key_dim, shift=form.shift).to(getattr(torch, form.keys)).transpose(0, 1)
 
 
-@lru_cache(maxsize=16)  # every layer and head asks for the same
+@lru_cache(maxsize=32)  # every layer and head asks for the same
 def _keys_and_values(form: Format, tokens: tuple[Token, ...]) -> tuple[Tensor, Tensor]:
     return (
-        _contents(tokens, 1, HEADS, form.key_dim).to(getattr(torch, form.keys)).transpose(0, 1),
-        _contents(tokens, 2, HEADS, form.value_dim).to(getattr(torch, form.values)).transpose(0, 1),
+        _contents(tokens, 1, HEADS, form.key_dim, shift=form.shift).to(getattr(torch, form.keys)).transpose(0, 1),
+        _contents(tokens, 2, HEADS, form.value_dim, shift=form.shift).to(getattr(torch, form.values)).transpose(0, 1),
     )
 
 

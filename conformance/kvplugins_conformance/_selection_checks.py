@@ -54,7 +54,8 @@ def _reads(subject: Subject) -> None:
     kind, selection = next(iter(_served(subject).items()))
     size, long = selection.block_tokens, ("update", min(2 * subject.long + 9, LONGEST))
     start = [("reset", 3), ("pad", 0, size + 1, subject.long + 9), long, ("steps", min(size + 1, 17))]
-    drafts = [("record",), ("update", 2 * size + 1), ("crop", 2 * size), ("stop",), ("update", 2 * size)]
+    loud = [("gain", 9.0), ("update", 3 * size), ("gain", 1.0)]  # a summary that outlived them would win
+    drafts = [("record",), *loud, ("crop", 3 * size), ("stop",), ("update", 3 * size)]
     moves = [("select", 2, 1), ("steps", 1), ("copy",), ("steps", 1), ("reload",), *drafts, ("steps", 2)]
     choices = run(subject, kind, [*start, *moves]).choices
     expect(choices, f"no row of up to {LONGEST} tokens had to choose", "a smaller budget, or `examples`", "none")
