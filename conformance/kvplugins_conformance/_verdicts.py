@@ -34,6 +34,11 @@ def expect_close(what: str, expected: Tensor, found: Tensor, tolerance: float = 
     expect(largest <= tolerance, what, f"a difference of at most {tolerance:.2g}", f"{largest:.3g}")
 
 
+def rounding(form: Format) -> float:
+    """The relative difference between two computations of a policy that differ only in their shapes."""
+    return 1e-4 if form.keys == form.values == "float32" else 2e-2
+
+
 def _brief(tokens: list[Token]) -> str:
     return str(tokens) if len(tokens) <= 14 else f"{str(tokens[:6])[:-1]}, ..., {str(tokens[-6:])[1:]} ({len(tokens)})"
 
@@ -46,17 +51,23 @@ def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[T
     return [row[index] for index in torch.cdist(found.nan_to_num(0, 0, 0), candidates).argmin(1).tolist()]
 
 
+def check_shapes(answer: Answer, rows: int, form: Format) -> None:
+    assert answer.kv is not None
+    for x, role, dtype, dim in zip(
+        answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
+    ):
+        shape = (rows, HEADS, answer.span[0], dim)
+        expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
+        expect_equal(f"the shape of the {role}, given the mask sizes", shape, tuple(x.shape))
+
+
 def check_kv(
     layer: Any, answer: Answer, oracle: Oracle, new: list[list[Token]], form: Format, fixed: bool
 ) -> list[Any]:
     """Check one update's keys and values. Return (row, head, tokens, which of them changed, contents)."""
     assert answer.kv is not None
-    (length, offset), count, rows = answer.span, len(new[0]), len(new)
-    for x, role, dtype, dim in zip(
-        answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
-    ):
-        expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
-        expect_equal(f"the shape of the {role}, given the mask sizes", (rows, HEADS, length, dim), tuple(x.shape))
+    (length, offset), count = answer.span, len(new[0])
+    check_shapes(answer, len(new), form)
     used = oracle.length + count - offset
     expect(
         used == length or (fixed and count <= used < length), "the mask's end", oracle.length + count, offset + length
@@ -74,7 +85,7 @@ def check_kv(
         for head, tokens in enumerate(heads):
             truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
             try:
-                lossy = _check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
+                lossy = check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
             except AssertionError as error:
                 cause = str(error)
                 seen, recognized = (_nearest(x, earlier + fresh, form, head) for x in (found[row, head], truth))
@@ -98,9 +109,10 @@ def _chosen(
     return earlier[:padding] + tokens + fresh
 
 
-def _check_tokens(
+def check_tokens(
     layer: Any, found: Tensor, truth: Tensor, tokens: list[Token], earlier: list[Token], oracle: Oracle, key_dim: int
 ) -> Tensor:
+    """Check the `tokens` of one head, and return which of them are not exact."""
     expect_equal("the number of tokens", len(tokens), len(found))
     expect(found.isfinite().all(), "the keys and values", "finite numbers", "NaN or infinity")
     lossy = (found != truth).any(1) & torch.tensor([token.real for token in tokens])
@@ -151,8 +163,11 @@ def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: li
             expect_close(f"the {name} of row {row}", truth, actual, size * (1e-4 + 10 * layer.tolerance))
 
 
-def check_attention(answer: Answer, mask: Tensor) -> None:
-    """Attention on what an update returned must equal attention on plain copies of it."""
+def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None) -> None:
+    """Attention on what an update returned must equal attention on plain copies of it.
+
+    Under a score, `real_columns` is False where a head has filler, which any mask has to hide.
+    """
     assert answer.kv is not None
     keys, values = answer.kv
     (length, offset), queries = answer.span, answer.inputs[0].shape[2]
@@ -161,6 +176,8 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
     columns = torch.arange(offset, offset + length)
     causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
     visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)
+    if real_columns is not None:
+        visible = (causal & real_columns.repeat_interleave(3, 1).unsqueeze(2)).to(keys.device)
     additive = torch.zeros(visible.shape, dtype=keys.dtype, device=keys.device).masked_fill(~visible, -torch.inf)
     by_head = visible & (torch.rand(3 * HEADS, queries, length, generator=generator) < 0.7).to(keys.device)
     blind = visible.clone()
@@ -171,7 +188,7 @@ def check_attention(answer: Answer, mask: Tensor) -> None:
         "an additive mask": (additive, 0.3),
         "a mask for each head": (by_head, 0.3),
         "a query that sees nothing": (blind, 0.3),
-        **({"no mask": (None, 0.3)} if mask.all() else {}),
+        **({"no mask": (None, 0.3)} if (mask if real_columns is None else real_columns).all() else {}),
         **({"scores too large for a plain exp": (visible, 8.0)} if is_float32 else {}),
     }
     attend, plain = torch.nn.functional.scaled_dot_product_attention, (keys.clone(), values.clone())
