@@ -1,6 +1,7 @@
 """Makes a policy out of the class of a part."""
 
 import kvplugins
+from kvplugins._storage.choices import Choices
 from kvplugins._storage.engine import Engine
 from kvplugins_policies.kivi import Kivi
 from kvplugins_policies.static import StaticKV
@@ -21,7 +22,7 @@ def policy_for(cls):
 
         def build(self, layer):
             if issubclass(cls, Engine):
-                return cls(layer, QUANTIZER if self.tolerance else None, self.keeps(layer), None)
+                return cls(Choices(layer, QUANTIZER if self.tolerance else None, self.keeps(layer), None))
             return cls(32, kvplugins.Window()) if self.compileable else cls()
 
     return Whole
