@@ -1,19 +1,22 @@
-"""Chooses the tokens that one query reads, and copies just those from where they lie."""
+"""Chooses the tokens that one query reads.
+
+The indices are few, so NumPy works them out: its calls cost far less than torch's, and a device is waited for once.
+"""
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import KVPluginsError
 from .._policy import Selection
-from .._storage.entries import KEYS, Entries, picked, take
+from .._storage.entries import KEYS, Entries
 from .._storage.first import columns_among
-from .._storage.holes import right_aligned
 from .._storage.piece import Piece
 from .._storage.snapshot import Snapshot
-
-_LARGEST_RANK = 1e30
+from .gather import Indices, gathered
 
 
 @dataclass(frozen=True)
@@ -26,52 +29,29 @@ class Selector:
 
     def narrowed(self, snapshot: Snapshot, query: Tensor) -> Snapshot:
         """The part of `snapshot`, which has all tokens, that `query` reads."""
-        heads = snapshot.exact[-1].stored[KEYS].shape[1]
-        positions = self._positions(query.detach()[:, :, 0].unflatten(1, (heads, -1)), snapshot.seen)
+        heads, device = snapshot.exact[-1].stored[KEYS].shape[1], query.device
+        grouped = query.detach().reshape(len(query), heads, -1, query.shape[3])
+        ranks = np.concatenate([self._ranks(grouped, piece.entries) for piece in self.summaries], 2)
+        rows = [self._positions(own, padding, snapshot.seen) for own, padding in zip(ranks, self.paddings)]
+        positions = _right_aligned([head for row in rows for head in row]).reshape(len(rows), heads, -1)
         if snapshot.sealed:
+            blocks, positions = _in_whole_blocks(snapshot, positions)
+            sealed = [Piece.around(gathered(snapshot.sealed, blocks, device))] if blocks.size else []
             exact = snapshot.exact
-            sealed, positions = _whole_blocks(snapshot, positions)
         else:
-            sealed, exact = [], [Piece.around(_gathered(snapshot.exact, positions.clamp_min(0)))]
+            sealed, exact = [], [Piece.around(gathered(snapshot.exact, positions.clip(0), device))]
+        chosen = torch.from_numpy(positions).to(device)
         return replace(
             snapshot,
             sealed=sealed,
             exact=exact,
             length=positions.shape[2],
-            first_columns=columns_among(snapshot.first, positions) if snapshot.first and sealed else None,
-            chosen_positions=positions,
+            first_columns=columns_among(snapshot.first, chosen) if snapshot.first and sealed else None,
+            chosen_positions=chosen,
             has_holes=bool(snapshot.sealed) or any(self.paddings),
         )
 
-    def _positions(self, query: Tensor, seen: int) -> Tensor:
-        """`[batch, heads, tokens]`, in order, with -1 where a row reads fewer than another."""
-        size, budget, device = self.rule.block_tokens, self.rule.budget, query.device
-        rows = []
-        for padding in self.paddings:
-            first_block, offset = divmod(padding, size)
-            end_block = max((seen - offset) // size - 1, first_block)  # one block or more is left as the latest tokens
-            latest = seen - offset - end_block * size
-            blocks = end_block - first_block if seen - padding <= budget else (budget - latest) // size
-            rows.append((offset, first_block, end_block, blocks, latest))
-        most_blocks, most_latest = max(row[3] for row in rows), max(row[4] for row in rows)
-        offset, first_block, end_block, blocks, latest = torch.tensor(rows, device=device).T[:, :, None, None]
-
-        ranks = torch.cat([self._ranks(query, piece.entries) for piece in self.summaries], 2)
-        index = torch.arange(ranks.shape[2], device=device)
-        ranks = ranks.masked_fill(index == first_block, torch.inf)
-        ranks = ranks.masked_fill((index < first_block) | (index >= end_block), -torch.inf)
-        if bool(ranks.isnan().any()):
-            raise KVPluginsError(
-                f"{type(self.rule).__name__}.rank gave a block NaN. Are the keys and the query finite?"
-            )
-        best = _in_order_of_rank(ranks, index).topk(most_blocks).indices
-        best = best.masked_fill(index[:most_blocks] >= blocks, -2).sort().values
-        in_blocks = (best * size + offset).unsqueeze(3) + torch.arange(size, device=device)
-        at_end = torch.arange(seen - most_latest, seen, device=device)
-        at_end = at_end.where(at_end >= seen - latest, -1).expand(*ranks.shape[:2], -1)
-        return torch.cat([in_blocks.flatten(2).clamp_min(-1), at_end], 2)
-
-    def _ranks(self, query: Tensor, summaries: Entries) -> Tensor:
+    def _ranks(self, query: Tensor, summaries: Entries) -> NDArray[np.float32]:
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
             ranks = self.rule.rank(query.clone(), summaries)
         shape = next(iter(summaries.values())).shape[:3]
@@ -80,51 +60,54 @@ class Selector:
             raise KVPluginsError(
                 f"{type(self.rule).__name__}.rank must return [batch, heads, blocks] = {tuple(shape)}, not {found}."
             )
-        return ranks.float().clamp(-_LARGEST_RANK, _LARGEST_RANK)
+        return ranks.detach().to("cpu", torch.float32).numpy()
+
+    def _positions(self, ranks: NDArray[np.float32], padding: int, seen: int) -> Indices:
+        """`[heads, tokens]`, in order, for one row. `ranks` is `[heads, blocks]`."""
+        size, budget, heads = self.rule.block_tokens, self.rule.budget, len(ranks)
+        if seen - padding <= budget:
+            return np.tile(np.arange(padding, seen), (heads, 1))
+        first_block, offset = divmod(padding, size)
+        latest_block = (seen - offset) // size - 1  # the last whole one
+        latest = np.arange(offset + latest_block * size, seen)
+        between = ranks[:, first_block + 1 : latest_block]
+        if np.isnan(between).any():
+            raise KVPluginsError(f"{type(self.rule).__name__}.rank gave a block NaN. Are keys and query finite?")
+        best = _best(between, (budget - len(latest)) // size - 1) + 1
+        starts = padding + size * np.concatenate([np.zeros((heads, 1), np.int64), best], 1)
+        in_blocks = (starts[:, :, None] + np.arange(size)).reshape(heads, -1)
+        return np.concatenate([in_blocks, np.tile(latest, (heads, 1))], 1)
 
 
-def _in_order_of_rank(ranks: Tensor, index: Tensor) -> Tensor:
-    """Integers that are ordered as the float32 `ranks`, and among equals as `index`: `topk` has no rule for ties."""
-    magnitudes = ranks.abs().view(torch.int32)
-    return magnitudes.where(ranks >= 0, -magnitudes).long() * 2**32 + index
+def _best(ranks: NDArray[np.float32], count: int) -> Indices:
+    """The columns of each row's `count` highest ranks, in order. Among equals, the later win."""
+    rest = ranks.shape[1] - count
+    magnitudes = np.abs(ranks).view(np.int32).astype(np.int64)  # as integers, their bits have the same order
+    ordered = np.where(ranks < 0, -magnitudes, magnitudes) * 2**32 + np.arange(ranks.shape[1])
+    return np.sort(np.partition(ordered, max(rest - 1, 0))[:, rest:] % 2**32)
 
 
-def _whole_blocks(snapshot: Snapshot, positions: Tensor) -> tuple[list[Piece], Tensor]:
+def _right_aligned(runs: list[Indices]) -> Indices:
+    """One row for each run, with -1 on the left of the shorter ones."""
+    width = max(map(len, runs))
+    aligned = np.full((len(runs), width), -1, np.int64)
+    for row, run in zip(aligned, runs):
+        row[width - len(run) :] = run
+    return aligned
+
+
+def _in_whole_blocks(snapshot: Snapshot, positions: Indices) -> tuple[Indices, Indices]:
     """The sealed blocks that have any of `positions`; and the positions of their tokens and of all exact ones.
 
-    Those that are not read are holes.
+    Those that are not read have -1.
     """
     assert snapshot.codec is not None
-    size, length = snapshot.codec.block_tokens, snapshot.length
+    size, (rows, heads, _) = snapshot.codec.block_tokens, positions.shape
     sealed = sum(piece.length for piece in snapshot.sealed) * size
-    is_read = positions.new_zeros((*positions.shape[:2], length + 1), dtype=torch.bool)
-    is_read.scatter_(2, positions.where(positions >= 0, length), True)
-    blocks = right_aligned(is_read[..., :sealed].unflatten(2, (-1, size)).any(3))
-    pieces = [Piece.around(_gathered(snapshot.sealed, blocks.sources))] if blocks.sources.shape[2] else []
-    columns = blocks.of_tokens(size, range(sealed, length))
-    return pieces, columns.sources.where(take(is_read, columns.sources) & columns.is_filled, -1)
-
-
-def _gathered(pieces: list[Piece], index: Tensor) -> Entries:
-    """The entries `[batch, heads, picks]` of `pieces`, on the device of `index`. No others move."""
-    found: Entries = {}
-    start = 0
-    for piece in pieces:
-        stored = piece.stored
-        home = next(iter(stored.values())).device
-        if piece.buffer.link:
-            piece.buffer.link.drain()
-        at = ((index >= start) & (index < start + piece.length)).nonzero(as_tuple=True)
-        rows = at[0] if piece.rows is None else torch.tensor(piece.rows, device=index.device)[at[0]]
-        where = rows.to(home), at[1].to(home), (index[at] - start).to(home)
-        flat = (at[0] * index.shape[1] + at[1]) * index.shape[2] + at[2]
-        for name, x in stored.items():
-            entries = picked(x, *where).to(index.device)
-            if len(entries) == index.numel():
-                found[name] = entries
-            else:
-                found.setdefault(name, entries.new_empty(index.numel(), *x.shape[3:])).index_copy_(0, flat, entries)
-        start += piece.length
-        if len(flat) == index.numel():
-            break
-    return {name: x.unflatten(0, index.shape) for name, x in found.items()}
+    by_head = [own[own >= 0] for own in positions.reshape(rows * heads, -1)]
+    blocks = _right_aligned([np.unique(own[own < sealed] // size) for own in by_head])
+    found = np.full((rows * heads, blocks.shape[1] * size + snapshot.length - sealed), -1, np.int64)
+    for row, own, own_blocks in zip(found, by_head, blocks):
+        in_blocks = np.searchsorted(own_blocks, own // size) * size + own % size
+        row[np.where(own < sealed, in_blocks, own - sealed + len(own_blocks) * size)] = own
+    return blocks.clip(0).reshape(rows, heads, blocks.shape[1]), found.reshape(rows, heads, -1)

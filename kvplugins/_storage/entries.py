@@ -1,12 +1,17 @@
 """Named tensors that have one entry for each token, or for each block, along axis 2."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Entries = dict[str, Tensor]
 """Each is `[rows, heads, entries, ...]`, and is named by its role and what it is: `keys.tokens`, `values.codes`."""
+
+Index = TypeVar("Index", Tensor, NDArray[np.int64])
 
 KEYS, VALUES = "keys.tokens", "values.tokens"
 _MANY_PICKS = 16
@@ -52,17 +57,17 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     return x.gather(2, index.expand(*x.shape[:2], -1, *x.shape[3:]))
 
 
-def picked(x: Tensor, rows: Tensor, heads: Tensor, entries: Tensor) -> Tensor:
+def picked(x: Tensor, rows: Index, heads: Index, entries: Index) -> Tensor:
     """`x[rows, heads, entries]`. Where it can, it copies whole entries, which is several times faster."""
-    size = x.shape[3:].numel()
-    strides = x.stride()[:3]
-    if x.requires_grad or not x.numel() or any(stride % size for stride in strides) or not x[0, 0, 0].is_contiguous():
-        return x[rows, heads, entries]
-    by_row, by_head, by_entry = (stride // size for stride in strides)
+    size, strides = x.shape[3:].numel(), x.stride()
+    is_dense = all(strides[axis] == x.shape[axis + 1 :].numel() for axis in range(3, x.ndim))
+    if x.requires_grad or not (x.numel() and is_dense) or any(stride % size for stride in strides[:3]):
+        return x[tuple(torch.as_tensor(index, device=x.device) for index in (rows, heads, entries))]
+    by_row, by_head, by_entry = (stride // size for stride in strides[:3])
     last = (x.shape[0] - 1) * by_row + (x.shape[1] - 1) * by_head + (x.shape[2] - 1) * by_entry
     index = rows * by_row + heads * by_head + entries * by_entry
     flat = x.as_strided((last + 1, size), (size, 1))
-    return flat.index_select(0, index.flatten()).view(*index.shape, *x.shape[3:])
+    return flat.index_select(0, torch.as_tensor(index.ravel(), device=x.device)).view(*index.shape, *x.shape[3:])
 
 
 def tracks_gradients(entries: Entries) -> bool:

@@ -33,4 +33,4 @@ class Quest(kvplugins.Selection):
         """The highest score that a key within the bounds could get, averaged over the query heads."""
         bounds = summaries["bounds"]
         signed = torch.cat([query.clamp_max(0), query.clamp_min(0)], 3).float().mean(2, keepdim=True)
-        return (signed @ bounds.float().mT).squeeze(2)
+        return (bounds.float() @ signed.mT).squeeze(3)  # twice as fast on a CPU as the other way round
