@@ -57,6 +57,7 @@ class View:
             raise KVPluginsError("This layer's rotation is unknown. A score that uses it must name it in its needs.")
         return self.layer.rotation
 
+    @torch.no_grad()
     def attention(self) -> Tensor:
         """float32 `[batch, heads, tokens]`: the attention that each token gets from `queries`.
 
@@ -66,7 +67,7 @@ class View:
             raise KVPluginsError("view.attention() needs queries. Give the score needs = ('queries',) and a window.")
         rows, heads, tokens, _ = self.keys.shape
         query_heads, count = self.queries.shape[1:3]
-        keys, total = self.keys.float(), self.keys.new_zeros(rows, heads, 1, tokens, dtype=torch.float32)
+        keys, total = self.keys.float(), self.keys.new_zeros(rows, heads, tokens, dtype=torch.float32)
         # How many columns each query reaches. Only those that some reach and others do not need a causal mask.
         latest = self.query_positions.expand(rows, heads, count).contiguous()
         reach = torch.searchsorted(self.positions.contiguous(), latest, right=True)
@@ -75,11 +76,13 @@ class View:
 
         at_once = _WEIGHTS_AT_ONCE_ON_CPU if keys.is_cpu else _WEIGHTS_AT_ONCE
         step = max(at_once // (rows * query_heads * tokens), _MIN_QUERIES_AT_ONCE)
+        scratch = keys.new_empty(rows * query_heads * min(step, count) * tokens)  # fresh memory for each run is slow
         for start in range(0, count, step):
             some = slice(start, start + step)
             common, end = min(shortest[some]), max(longest[some])
             queries = (self.queries[:, :, some].float() * self.scale).unflatten(1, (heads, -1))
-            logits = (queries.flatten(2, 3) @ keys[:, :, :end].mT).unflatten(2, queries.shape[2:4])
+            logits = scratch[: queries.shape[:4].numel() * end].view(*queries.shape[:4], end)
+            torch.matmul(queries.flatten(2, 3), keys[:, :, :end].mT, out=logits.flatten(2, 3))
             if self.softcap is not None:
                 logits = logits.div_(self.softcap).tanh_().mul_(self.softcap)
             positions, own = self.positions[:, :, None, None, :end], latest[:, :, None, some, None]
@@ -89,7 +92,8 @@ class View:
             if self.sink_logits is not None:
                 sinks = self.sink_logits[:, :, some].float().unflatten(1, (heads, -1))
                 logits = torch.cat([logits, sinks.unsqueeze(4)], 4)
-            weights = logits.softmax(4)[..., :end].flatten(2, 3)
-            is_real = (own >= 0).float().expand(*queries.shape[:4], 1).flatten(2, 3)
-            total[..., :end] += is_real.mT @ weights
-        return total.squeeze(2) * (heads / query_heads)
+            weights = torch.softmax(logits, 4, out=logits)
+            if padded:
+                weights.masked_fill_(own < 0, 0)
+            total[..., :end] += weights.flatten(2, 3).sum(2)[..., :end]
+        return total * (heads / query_heads)
