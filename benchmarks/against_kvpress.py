@@ -29,7 +29,7 @@ PRESSES = {
     "expected_attention": "ExpectedAttentionPress",
 }
 AGREEMENT_PROMPT_TOKENS, COMPARED_TOKENS = 1000, 8
-STEP_PROMPT_TOKENS, TURNS, STEPS_PER_TURN = 4000, 10, 5
+STEP_PROMPT_TOKENS, TURNS, STEPS_PER_TURN = 4000, 16, 5
 
 
 class Method(NamedTuple):

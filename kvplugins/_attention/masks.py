@@ -45,8 +45,8 @@ def _shows_the_whole_past(mask: Tensor) -> bool:
 def without_holes(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Tensor:
     """A layer's `mask`, which also hides its holes, and padding in the blocks that a score has kept."""
     if snapshot.has_holes:
-        assert snapshot.chosen_positions is not None
-        is_real = snapshot.chosen_positions >= 0
+        assert snapshot.chosen is not None
+        is_real = torch.nn.functional.pad(snapshot.chosen.listed >= 0, (0, len(snapshot.chosen.latest)), value=True)
     else:
         positions = snapshot.positions()
         assert positions is not None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._errors import KVPluginsError
 from .._policy import Selection
+from .._storage.chosen import Chosen
 from .._storage.entries import KEYS, Entries
 from .._storage.first import columns_among
 from .._storage.piece import Piece
@@ -47,7 +48,7 @@ class Selector:
             exact=exact,
             length=positions.shape[2],
             first_columns=columns_among(snapshot.first, chosen) if snapshot.first and sealed else None,
-            chosen_positions=chosen,
+            chosen=Chosen(chosen),
             has_holes=bool(snapshot.sealed) or any(self.paddings),
         )
 

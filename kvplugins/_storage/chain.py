@@ -152,13 +152,14 @@ class Chain:
         return [*earlier, Piece.around(entries)]
 
     def extend_in_place(self, entries: Entries, count: int) -> list[Piece] | None:
-        """`extend` in the common case: one private piece with room, in ordinary memory. None in any other."""
+        """`extend` in the common case: a private last piece with room, in ordinary memory. None in any other."""
         buffer = self._open
-        if buffer is None or len(self.pieces) > 1 or buffer.is_shared or buffer.placement or count > buffer.room:
+        if buffer is None or buffer.is_shared or self._home.placement or count > buffer.room:
             return None
         if torch.is_grad_enabled() and tracks_gradients(entries):
             return None
-        return [self._write(entries, count)]
+        last = self._write(entries, count)
+        return [last] if len(self.pieces) == 1 else self.in_place()
 
     def _write(self, entries: Entries, count: int) -> Piece:
         last = self.pieces[-1]

@@ -157,6 +157,8 @@ class Engine(KVPart):
     def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
         """Store new tokens, and return all exact pieces."""
         needs_preparing = self._placement or self._reader.wants_joined_blocks or not count
+        if len(store.exact.pieces) > 1:
+            needs_preparing = needs_preparing or self._reader.wants_one_piece(store, count)
         if not needs_preparing and (exact := store.exact.extend_in_place(tokens, count)):
             return exact
         self.reserve(count)

@@ -94,7 +94,7 @@ class History:
             first=self.first,
             first_columns=first_columns,
             has_sinks=has_sinks,
-            chosen_positions=keeper.positions,
+            chosen=keeper.chosen,
             has_holes=keeper.has_holes,
             padding=self.padding,
         )
@@ -217,7 +217,8 @@ class History:
         found = [x for buffer in self.store.buffers() if buffer.on_disk == on_disk for x in buffer.tensors.values()]
         if on_disk:
             return found
-        small = [self.padding.real, self.keeper.positions, self.first.positions if self.first else None]
+        chosen = self.keeper.chosen
+        small = [self.padding.real, chosen.listed if chosen else None, self.first.positions if self.first else None]
         return [*found, *self._first_tokens.values(), *(x for x in small if x is not None)]
 
     @property
@@ -241,7 +242,7 @@ class History:
         store = self.store
         beginnings_end = self.first.end if self.first else self.padding.end
         usable = None
-        if self.keeper.positions is not None or self.seen - store.exact.length < beginnings_end:
+        if self.keeper.chosen or self.seen - store.exact.length < beginnings_end:
             usable = self._usable(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
         store.seal(blocks, usable)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._policy import Retention, Score, Window
+from .chosen import Chosen
 from .entries import take
 from .first import FirstTokens, columns_among
 from .scores import best, block_means
@@ -23,12 +24,17 @@ class KeepAll:
 
     evicts = False
     sinks = 0
-    positions: Tensor | None = None
-    """int32 `[batch, heads, stored tokens]`, unless the stored tokens are simply the latest ones."""
+    chosen: Chosen | None = None
+    """The positions of the stored tokens, unless those are simply the latest ones."""
     evicted_at = 0
     """The length at the last eviction by score."""
     has_holes = False
     """Whether any of `positions` is -1, for a column that holds no token."""
+
+    @property
+    def positions(self) -> Tensor | None:
+        """`chosen`, as int32 `[batch, heads, stored tokens]`."""
+        return self.chosen.positions() if self.chosen else None
 
     def held(self, seen: int, stored: int) -> int:
         """How many of the stored tokens the next update attends to."""
@@ -109,25 +115,26 @@ class _ByPosition(KeepAll):
         return length >= self.evicted_at
 
     def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
-        if self.positions is None:
+        if self.chosen is None:
             return super().first_columns(first, seen, length, has_sinks)
-        return columns_among(first, self.positions[..., -length:])
+        return columns_among(first, self.chosen.positions()[..., -length:])
 
     def restore(self, positions: Tensor | None, evicted_at: int) -> None:
         if positions is not None:
-            self.positions, self.evicted_at = positions.to(torch.int32, copy=True), evicted_at
+            self.chosen, self.evicted_at = Chosen(positions.to(torch.int32, copy=True)), evicted_at
 
     def appended(self, seen: int, keys: Tensor) -> None:
-        new = torch.arange(seen, seen + keys.shape[2], dtype=torch.int32, device=keys.device).expand(keys.shape[:3])
-        self.positions = new.contiguous() if self.positions is None else torch.cat([self.positions, new], 2)
+        if self.chosen:
+            self.chosen = self.chosen.extended(seen, keys.shape[2])
 
     def cropped(self, tokens: int) -> None:
-        if self.positions is not None:
-            self.positions = self.positions[..., :-tokens].clone()
+        if self.chosen:
+            self.chosen = Chosen(self.chosen.positions()[..., :-tokens].clone())
 
     def select(self, rows: Tensor) -> None:
-        if self.positions is not None:
-            self.positions = self.positions.index_select(0, rows.to(self.positions.device))
+        if self.chosen:
+            listed, latest = self.chosen
+            self.chosen = Chosen(listed.index_select(0, rows.to(listed.device)), latest)
 
 
 class KeepChosen(_ByPosition):
@@ -140,15 +147,11 @@ class KeepChosen(_ByPosition):
         super().restore(positions, evicted_at)
         self.has_holes = positions is not None and bool((positions < 0).any())
 
-    def appended(self, seen: int, keys: Tensor) -> None:
-        if self.positions is not None:
-            super().appended(seen, keys)
-
     def make_holes_of(self, padding: Tensor) -> None:
         """Of those of the latest tokens that a boolean `[batch, tokens]` marks."""
-        if self.positions is not None:
-            padding = torch.nn.functional.pad(padding, (self.positions.shape[2] - padding.shape[1], 0))
-            self.chose(self.positions.masked_fill(padding.unsqueeze(1).to(self.positions.device), -1), self.evicted_at)
+        if (positions := self.positions) is not None:
+            padding = torch.nn.functional.pad(padding, (positions.shape[2] - padding.shape[1], 0))
+            self.chose(positions.masked_fill(padding.unsqueeze(1).to(positions.device), -1), self.evicted_at)
 
 
 class KeepBest(_ByPosition):
@@ -156,6 +159,10 @@ class KeepBest(_ByPosition):
 
     def __init__(self, rule: Retention) -> None:
         self._rule = rule
+
+    def appended(self, seen: int, keys: Tensor) -> None:
+        earlier = self.chosen or Chosen(keys.new_empty((*keys.shape[:2], 0), dtype=torch.int32))
+        self.chosen = Chosen(earlier.extended(seen, keys.shape[2]).positions())
 
     def left_to_seal(self, store: Store, exact_tokens: int) -> int:
         return exact_tokens if store.blocks else min(exact_tokens, self._rule.budget)
@@ -166,15 +173,16 @@ class KeepBest(_ByPosition):
 
     def evict_after_sealing(self, store: Store, seen: int, score: Scorer) -> None:
         while store.length > self._rule.budget:
-            assert self.positions is not None
-            scores = score(self._rule, self.positions)
+            positions = self.positions
+            assert positions is not None
+            scores = score(self._rule, positions)
             if store.blocks:
-                self.positions = self._evict_blocks(store, scores, self.positions)
+                positions = self._evict_blocks(store, scores, positions)
             else:
                 kept = best(scores, self._rule.budget)
                 store.keep_tokens(kept)
-                self.positions = take(self.positions, kept)
-            self.evicted_at = seen
+                positions = take(positions, kept)
+            self.chosen, self.evicted_at = Chosen(positions), seen
 
     def _evict_blocks(self, store: Store, scores: Tensor, positions: Tensor) -> Tensor:
         """Drop the blocks with the worst mean score. Return the positions that stay."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._policy import Codec
 from . import coding
+from .chosen import Chosen
 from .entries import KEYS, VALUES, Entries, of_role, with_rows
 from .first import FirstTokens, overlaid
 from .padding import Padding
@@ -35,7 +36,7 @@ class Snapshot:
     """The column that each first token replaces, if it is in range."""
     has_sinks: bool
     """Whether first tokens stand in the columns of later ones that a window has passed."""
-    chosen_positions: Tensor | None
+    chosen: Chosen | None
     """Under a score or a selection, the position of each column."""
     has_holes: bool
     """Whether any of those may be -1, for a column that no query may see. All padding is such then."""
@@ -63,8 +64,8 @@ class Snapshot:
 
     def positions(self) -> Tensor | None:
         """int64 `[batch or 1, heads or 1, length]`: the position of each column. None if they are the latest ones."""
-        if self.chosen_positions is not None:
-            return self.chosen_positions.long()
+        if self.chosen:
+            return self.chosen.positions().long()
         if self.first is None or self.first_columns is None or not self.has_sinks:
             return None
         first = self.first.positions
@@ -76,7 +77,7 @@ class Snapshot:
         """Whether the model's mask may show what holds no token: a hole, or padding in a block that a score kept."""
         if self.has_holes:
             return True
-        if self.chosen_positions is None or self.padding.real is None:
+        if self.chosen is None or self.padding.real is None:
             return False
         return self.length < self.seen and coding.sealing(self.codec) is not None
 
