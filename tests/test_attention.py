@@ -284,5 +284,6 @@ def test_a_whole_part_may_be_the_widest_layer_only(install):
 @pytest.mark.slow
 def test_uneven_layers_are_refused_under_compile():
     model = build("llama", num_hidden_layers=2)
+    torch._dynamo.reset()  # past its limit of recompilations, torch runs the model eagerly
     with pytest.raises(kvplugins.KVPluginsError, match="Under torch.compile"):
         torch.compile(model, backend="eager")(tokens(3), cache=kvplugins.make_cache(model, layers=UNEVEN))

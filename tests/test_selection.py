@@ -134,6 +134,7 @@ def test_planning_refuses_with_the_reason(model, spec, message):
 
 @pytest.mark.parametrize("spec", [QUEST, "tova(budget=8)", "knorm(keep=0.5)"])
 def test_a_compiled_model_is_refused_where_the_host_could_not_do_its_part(spec):
+    torch._dynamo.reset()  # past its limit of recompilations, torch runs the model eagerly
     model = tiny("llama")
     with pytest.raises(kvplugins.KVPluginsError, match="torch.compile"):
         torch.compile(model, backend="eager")(tokens(20), cache=kvplugins.make_cache(model, spec))
