@@ -4,6 +4,7 @@ After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
 """
 
 from ._architecture import Adapter, Architecture, Carrier, Layer
+from ._calibratable import Calibratable, Sample
 from ._errors import KVPluginsError
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
 from ._policy import (
@@ -27,6 +28,7 @@ from .hf.patches import install as _install
 
 _install()  # before the imports below, so that an unsupported transformers gets a clear error
 
+from ._calibration.calibrate import calibrate  # noqa: E402
 from ._session.session import Session  # noqa: E402
 from ._tools.diff import diff  # noqa: E402
 from .hf.build import make_cache, plan  # noqa: E402
@@ -35,6 +37,7 @@ __all__ = [
     "Adapter",
     "Architecture",
     "Attention",
+    "Calibratable",
     "Carrier",
     "Codec",
     "IndexPart",
@@ -48,6 +51,7 @@ __all__ = [
     "Policy",
     "Retention",
     "Rotation",
+    "Sample",
     "Score",
     "Segment",
     "Selection",
@@ -57,6 +61,7 @@ __all__ = [
     "Stored",
     "View",
     "Window",
+    "calibrate",
     "diff",
     "hookimpl",
     "installed_policies",

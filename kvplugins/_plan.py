@@ -1,10 +1,13 @@
 """The result of planning: what each layer will store, and how."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from ._architecture import Architecture, Layer, PartName
+from ._calibratable import Calibratable
+from ._calibration.value import Calibration
 from ._errors import KVPluginsError
 from ._parts import IndexPart, KVPart, Part, StatePart
 from ._policy import Codec, PartPolicy, Placement, Retention, Selection, Window
@@ -54,6 +57,10 @@ class Plan:
     architecture: Architecture
     layers: tuple[LayerPlan, ...]
     notes: tuple[str, ...] = ()
+    calibrations: Mapping[type[Calibratable], Calibration] = field(default_factory=dict)
+    """For each class of policy that needs one."""
+    has_stand_ins: bool = False
+    """Whether those were made from noise, since a config has no weights. Such a plan gives sizes, but no cache."""
 
     @property
     def exact(self) -> bool:

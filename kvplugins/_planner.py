@@ -1,15 +1,18 @@
 """Matches the policies of a spec to the layers of a model, and refuses what cannot work."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ._architecture import Architecture, Layer
+from ._calibratable import ATTACHED, Calibratable
+from ._calibration.source import Kept, Source
+from ._calibration.value import Calibration
 from ._errors import KVPluginsError
 from ._masks import wider_masks
 from ._notes import compilation_notes, engine_notes
-from ._options import instantiate, plain
+from ._options import fields_of, instantiate, plain
 from ._plan import LayerPlan, Plan
 from ._policy import Codec, PartPolicy, Placement, Policy, Retention, Score, Selection, Window
 from ._refusals import check_layer, check_model, check_tolerance
@@ -29,11 +32,13 @@ class _Choice:
     origin: Policy
 
 
-def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any]) -> Plan:
-    """Plan `spec` for a model. `options` are those of a one-policy spec, and `layers`."""
-    options = dict(options)
+def make_plan(model: Any, architecture: Architecture, spec: str, options: Mapping[str, Any]) -> Plan:
+    """Plan `spec` for a model or a config. `options` are those of a one-policy spec, `layers` and `calibration`."""
+    options, terms = dict(options), parse(spec)
     overrides = options.pop("layers", None)
-    terms = _with_options(parse(spec), options)
+    calibration = _pop_calibration(terms, options)
+    source = Source(model, architecture, calibration)
+    terms = _with_options(terms, options)
     shared = _instantiate(terms)
     overridden = _overrides({} if overrides is None else overrides, len(architecture.layers))
     groups = [(shared, [layer for layer in architecture.layers if layer.index not in overridden])]
@@ -46,19 +51,23 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
     scored_by: dict[int, str] = {}
     for policies, layers in groups:
         served: set[str] = set()
-        planned += [_plan_layer(layer, policies, auto, served, scored_by) for layer in layers]
+        planned += [_plan_layer(layer, policies, auto, source, served, scored_by) for layer in layers]
         for label, _ in policies:
             if label not in served:
                 raise KVPluginsError(_serves_nothing(label, layers, architecture))
     planned = _with_peers(sorted(planned, key=lambda plan: plan.layer.index), scored_by)
     check_model(planned)
     wider_masks(planned)  # raises if there are none
+    if calibration is not None and not isinstance(calibration, Kept) and not source.found:
+        raise KVPluginsError(f"{spec} needs no calibration, but was given one. Drop the option calibration.")
 
     notes = []
     if not architecture.takes_cache:
         notes.append("This model takes no cache: it keeps its own state, if any, as it does without kvplugins.")
     if architecture.encoder_decoder:
         notes.append("Cross-attention keys and values stay exact and in memory; estimates leave them out.")
+    if source.has_stand_ins:
+        notes.append("A calibration is found by the weights. Without them, it is assumed to treat all layers alike.")
     notes += compilation_notes(planned)
     return Plan(
         spec="+".join(map(str, terms)),
@@ -66,7 +75,23 @@ def make_plan(architecture: Architecture, spec: str, options: Mapping[str, Any])
         architecture=architecture,
         layers=tuple(planned),
         notes=tuple(notes),
+        calibrations=source.found,
+        has_stand_ins=source.has_stand_ins,
     )
+
+
+def options_like(overrides: Mapping[str, str], calibrations: Iterable[Calibration]) -> dict[str, Any]:
+    """Those that make a plan again from its `spec`, given these fields of it."""
+    kept = tuple(calibrations)
+    return {"layers": overrides, "calibration": Kept(kept)} if kept else {"layers": overrides}
+
+
+def _pop_calibration(terms: list[Term], options: dict[str, Any]) -> object:
+    """The host's option of this name. A policy that has one of its own keeps it."""
+    if "calibration" not in options:
+        return None
+    is_its_own = len(terms) == 1 and "calibration" in fields_of(registry().policy(terms[0].name))
+    return None if is_its_own and not isinstance(options["calibration"], Kept) else options.pop("calibration")
 
 
 def _with_peers(planned: list[LayerPlan], scored_by: Mapping[int, str]) -> list[LayerPlan]:
@@ -125,10 +150,11 @@ def _indices(key: object, count: int) -> range:
     return indices
 
 
-def _resolve(choice: _Choice, layer: Layer, depth: int = 0) -> Iterator[_Choice]:
+def _resolve(choice: _Choice, layer: Layer, source: Source, depth: int = 0) -> Iterator[_Choice]:
     """Follow `for_layer` until each policy answers with one of its own class."""
     if depth > _MAX_DELEGATIONS:
         raise KVPluginsError(f"The for_layer of {choice.label} never settles on a policy.")
+    choice = _calibrated(choice, source)
     answer = choice.policy.for_layer(layer)
     for policy in answer if isinstance(answer, list | tuple) else [] if answer is None else [answer]:
         if not isinstance(policy, Policy):
@@ -138,13 +164,21 @@ def _resolve(choice: _Choice, layer: Layer, depth: int = 0) -> Iterator[_Choice]
             )
         if type(policy) is type(choice.policy):
             origin = policy if choice.origin is choice.policy else choice.origin
-            yield _Choice(choice.label, policy, origin)
+            yield _calibrated(_Choice(choice.label, policy, origin), source)
         elif name := registry().name_of(policy):
-            defaults = {key: getattr(type(policy), key, ...) for key in vars(policy)}
-            label = str(Term(name, {key: value for key, value in vars(policy).items() if value != defaults[key]}))
-            yield from _resolve(_Choice(label, policy, policy), layer, depth + 1)
+            own = {key: value for key, value in vars(policy).items() if key != ATTACHED}
+            label = str(Term(name, {key: x for key, x in own.items() if x != getattr(type(policy), key, ...)}))
+            yield from _resolve(_Choice(label, policy, policy), layer, source, depth + 1)
         else:
-            yield from _resolve(_Choice(choice.label, policy, choice.origin), layer, depth + 1)
+            yield from _resolve(_Choice(choice.label, policy, choice.origin), layer, source, depth + 1)
+
+
+def _calibrated(choice: _Choice, source: Source) -> _Choice:
+    """With a policy that has its calibration, if it needs one."""
+    if not isinstance(choice.policy, Calibratable):
+        return choice
+    policy = source.attached(choice.policy, choice.label)
+    return _Choice(choice.label, policy, policy if choice.origin is choice.policy else choice.origin)
 
 
 def _slots(policy: Policy, layer: Layer) -> list[str]:
@@ -167,7 +201,7 @@ def _slots(policy: Policy, layer: Layer) -> list[str]:
 
 
 def _plan_layer(
-    layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, served: set[str], scored_by: dict[int, str]
+    layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, source: Source, served: set[str], scored_by: dict[int, str]
 ) -> LayerPlan:
     """Merge the choices of `policies`, and let `auto` make the rest.
 
@@ -183,7 +217,7 @@ def _plan_layer(
     notes = ["cross-attention stays exact"] if layer.cross_attention else []
     for label, policy in [] if layer.cross_attention else policies:
         before = len(chosen)
-        for choice in _resolve(_Choice(label, policy, policy), layer):
+        for choice in _resolve(_Choice(label, policy, policy), layer, source):
             check_tolerance(choice.policy)
             for slot in _slots(choice.policy, layer):
                 if slot in chosen:
@@ -196,7 +230,7 @@ def _plan_layer(
             served.add(label)
         elif layer.parts:
             notes.append(f"{label} does not apply, so auto fills in")
-    for choice in _resolve(_Choice("auto", auto, auto), layer):
+    for choice in _resolve(_Choice("auto", auto, auto), layer, source):
         for slot in _slots(choice.policy, layer):
             chosen.setdefault(slot, choice)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -46,6 +46,13 @@ class Site:
     layer: Layer
     width: int
     dtype: torch.dtype
+    scattered: bool = False
+    """Whether a score chooses the layer's tokens, so that those of a block may come from anywhere."""
+    positions: Tensor | None = field(default=None, compare=False)
+    """In `encode`, if the codec `needs_positions`: int64 `[batch, heads, blocks, block_tokens]`.
+
+    Each is the position that the model gave the token, or -1 where the token only fills a place.
+    """
 
 
 @dataclass(slots=True, kw_only=True)
@@ -110,6 +117,9 @@ class Attention:
 class Codec(Policy, ABC):
     """Says how a sealed block of tokens is encoded. Class attributes or fields may override the properties."""
 
+    needs_positions: ClassVar[bool] = False
+    """Whether `encode` reads `Site.positions`. What `decode` needs of them, it must store."""
+
     @property
     def block_tokens(self) -> int:
         """Tokens in a block."""
@@ -127,7 +137,10 @@ class Codec(Policy, ABC):
 
     @abstractmethod
     def encode(self, x: Tensor, site: Site) -> dict[str, Tensor]:
-        """Encode `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes."""
+        """Encode `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes.
+
+        Where heads differ in size, a tensor may be one head's alone: `codes@2` is `[batch, 1, blocks, ...]` for head 2.
+        """
 
     @abstractmethod
     def decode(self, parts: dict[str, Tensor], site: Site) -> Tensor:

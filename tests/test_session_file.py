@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import kvplugins
-from kvplugins._format import session as file
+from kvplugins._format import files as file
 from models import SMALL_KIVI, build, close, left_padded, tiny, tokens
 
 

@@ -6,6 +6,7 @@ import typer
 
 from .._errors import KVPluginsError
 from .author import conformance, new
+from .calibrate import calibrate
 from .evaluate import compare, diff
 from .generate import generate
 from .inspect import list_policies, plan
@@ -21,7 +22,7 @@ app = typer.Typer(
 )
 app.command("list", cls=Command)(list_policies)
 app.command(cls=ManyPolicies)(plan)
-for _command in (generate, compare, diff, conformance, new):
+for _command in (calibrate, generate, compare, diff, conformance, new):
     app.command(cls=Command)(_command)
 
 

@@ -16,6 +16,7 @@ from .._tools.plot import check_can_plot, plot_results
 from .._tools.text import read_text
 from ..hf import build
 from ..hf.stock import stock_caches
+from ..hf.layers import position_limit
 from .loading import (
     AsJson,
     Device,
@@ -26,7 +27,6 @@ from .loading import (
     load_config,
     load_model,
     load_tokenizer,
-    position_limit,
 )
 from .terminal import harmless, progress, show, show_json, show_table, size, tell
 

@@ -12,6 +12,7 @@ import transformers
 import typer
 
 from .._errors import KVPluginsError
+from ..hf.layers import position_limit
 from .terminal import progress
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
@@ -113,12 +114,6 @@ def load_model(name: str, config: Any, dtype: str, device: str) -> Any:
     with progress() as stage:
         stage(f"Loading {name}")
         return _load("weights", name, auto.from_pretrained, dtype=dtype).to(target).eval()
-
-
-def position_limit(config: Any) -> int | None:
-    """The length that the model was built for."""
-    limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def check_length(config: Any, tokens: int, fix: str) -> None:

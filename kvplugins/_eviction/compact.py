@@ -5,11 +5,11 @@ from torch import Tensor
 
 from .._storage.entries import take
 from .._storage.holes import Layout, counted_from_the_end, right_aligned
-from .._storage.store import Store
+from .._storage.store import Origins, Store
 
 
-def compact(store: Store, stays: Tensor, usable: Tensor, equal_tails: bool) -> Layout:
-    """Keep these tokens, and seal what can be. Only `usable` ones may shape an encoding.
+def compact(store: Store, stays: Tensor, origins: Origins, equal_tails: bool) -> Layout:
+    """Keep these tokens, and seal what can be. `origins` are those of all stored tokens.
 
     Each head fills its own blocks, so that their contents do not depend on any other. With `equal_tails`, all heads
     are left with as many exact tokens, so that later blocks do not either.
@@ -22,7 +22,8 @@ def compact(store: Store, stays: Tensor, usable: Tensor, equal_tails: bool) -> L
     sources = torch.cat([earlier, exact.sources + sealed], 2)
     is_filled = torch.cat([stays[..., :sealed], exact.is_filled], 2)
     if new_blocks:
-        store.seal(new_blocks, (take(usable, sources) & is_filled)[..., sealed : sealed + new_blocks * size])
+        usable, positions = origins.mapped(lambda x: take(x, sources[..., sealed:]))
+        store.seal(new_blocks, Origins(exact.is_filled if usable is None else usable & exact.is_filled, positions))
     if not store.codec:
         return Layout(sources, is_filled)
 

@@ -15,7 +15,7 @@ from .._policy import Score
 from .._storage.choices import Choices
 from .._storage.coding import sealable_blocks
 from .._storage.entries import KEYS, Entries, named, of_role, take
-from .._storage.history import History
+from .._storage.history import History, Marks
 from .._storage.keepers import KeepChosen
 from .._storage.scores import scores_of
 from .._view import View
@@ -64,11 +64,11 @@ class ScoredHistory(History):
 
     # A step
 
-    def note_appended(self, tokens: Entries, count: int, real: Tensor | None, prompt_end: int) -> None:
-        super().note_appended(tokens, count, real, prompt_end)
-        if real is not None:
-            self.keeper.make_holes_of(~real)
-        self.schedule.appended(self.seen, prompt_end)
+    def note_appended(self, tokens: Entries, count: int, marks: Marks) -> None:
+        super().note_appended(tokens, count, marks)
+        if marks.real is not None:
+            self.keeper.make_holes_of(~marks.real)
+        self.schedule.appended(self.seen, marks.prompt_end)
 
     @property
     def awaits_queries(self) -> bool:
@@ -183,13 +183,12 @@ class ScoredHistory(History):
 
     def _keep_only(self, stays: Tensor) -> None:
         """Free all other tokens, and seal what can be."""
-        rule, ranks = self._rule, self._ranks()
-        positions = self._positions(self.store.length).expand_as(ranks)
+        rule, positions = self._rule, self._positions(self.store.length).expand_as(stays)
         counts_follow_scores = rule.per_layer == "adaptive" or has_uneven_heads(rule)
-        layout = compact(self.store, stays, ranks >= self._first_count, bool(rule.keep) and counts_follow_scores)
+        layout = compact(self.store, stays, self._origins(positions), bool(rule.keep) and counts_follow_scores)
         self.keeper.chose(take(positions, layout.sources).masked_fill(~layout.is_filled, -1), self.seen)
         if rule.budget:
-            self._memory = self._memory.moved(layout.sources, ranks.shape[2])
+            self._memory = self._memory.moved(layout.sources, stays.shape[2])
         self._free_holes()
         self.schedule.settled = self.seen
 

@@ -15,6 +15,9 @@ score.summed_attention      `[batch, heads, tokens up to the last scoring]`
 score.state.<name>          the score's own, likewise
 score.row_state.<name>      the score's own, `[batch, ...]`
 summaries.<name>            what a selection's `summarize` made, `[batch, heads, blocks, ...]`
+<role>.blocks.<name>@<head> what `encode` made for one head alone, `[batch, 1, blocks, ...]`
+shifts                      int64 `[batch, positions]`: position ids less ranks, up to their last change, if any is not 0
+calibration                 a scalar: the first 60 bits of the digest of the codec's calibration, if it has one
 
 The roles are `keys` and `values`.
 """
@@ -25,7 +28,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._policy import Retention, Score, Window
+from .._calibratable import Calibratable, calibration_of
+from .._policy import Codec, Retention, Score, Window
 from .._storage.entries import KEYS, VALUES, Entries, count_of, named, of_role
 
 _ROLES = ("keys", "values")
@@ -43,12 +47,19 @@ class Record:
     first: Entries
     real: Tensor | None
     positions: Tensor | None
+    shifts: Tensor | None
+    calibration: int | None
     score: dict[str, Tensor] = field(default_factory=dict)
     summaries: Entries = field(default_factory=dict)
 
     @property
     def blocks(self) -> int:
         return count_of(self.sealed) if self.sealed else 0
+
+
+def calibration_mark(codec: Codec | None) -> int | None:
+    """Codes mean nothing under another calibration, so a record says which it had."""
+    return int(calibration_of(codec).digest[:15], 16) if isinstance(codec, Calibratable) else None
 
 
 def to_tensors(record: Record) -> dict[str, Tensor]:
@@ -63,6 +74,10 @@ def to_tensors(record: Record) -> dict[str, Tensor]:
         tensors["real"] = record.real
     if record.positions is not None:
         tensors["positions"] = record.positions
+    if record.shifts is not None:
+        tensors["shifts"] = record.shifts
+    if record.calibration is not None:
+        tensors["calibration"] = torch.tensor(record.calibration)
     return tensors | named("score", record.score) | named("summaries", record.summaries)
 
 
@@ -76,6 +91,8 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
         first={f"{role}.tokens": tensors[f"{role}.first"] for role in _ROLES if f"{role}.first" in tensors},
         real=tensors.get("real"),
         positions=tensors.get("positions"),
+        shifts=tensors.get("shifts"),
+        calibration=int(tensors["calibration"]) if "calibration" in tensors else None,
         score=of_role("score", tensors),
         summaries=of_role("summaries", tensors),
     )
@@ -87,11 +104,13 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
 
 
 def check(
-    record: Record, *, empty_blocks: Entries, block_tokens: int, first_tokens: int, retention: Window | Retention
+    record: Record, *, empty_blocks: Entries, first_tokens: int, retention: Window | Retention, codec: Codec | None
 ) -> None:
-    """Raise a `ValueError` unless the record is one that such a layer can have written."""
+    """Raise a `ValueError` unless the record is one that such a layer can have written. `codec` is one that seals."""
+    if record.calibration != calibration_mark(codec):
+        raise ValueError("it was made with another calibration")
     rows, heads, exact_tokens, _ = record.exact[KEYS].shape
-    stored = record.blocks * block_tokens + exact_tokens
+    stored = record.blocks * (codec.block_tokens if codec else 0) + exact_tokens
     expect_like("blocks", record.sealed, empty_blocks, record.blocks)
     tokens = {KEYS: record.exact[KEYS], VALUES: record.exact[VALUES]} if first_tokens else {}
     expect_like("first tokens", record.first, tokens, first_tokens)
@@ -108,6 +127,10 @@ def check(
     if (real := record.real) is not None:  # noqa: SIM102
         if real.dtype != torch.bool or real.ndim != 2 or len(real) != rows or real.shape[1] > record.seen:
             raise ValueError("the padding marks do not fit the keys")
+    if (shifts := record.shifts) is not None:
+        fits = shifts.dtype == torch.int64 and shifts.ndim == 2 and len(shifts) == rows
+        if not (fits and 0 < shifts.shape[1] <= record.seen and codec and codec.needs_positions):
+            raise ValueError("the position ids do not fit the keys")
     if has_positions:
         positions = record.positions
         if positions is None or positions.shape != (rows, heads, stored):

@@ -37,19 +37,30 @@ def is_utf8(path: Path) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
     """Give the name of a draft to write, which takes the place of `path` if all goes well. Raises `OSError`."""
+    target = _replaceable(path)
+    _remove_dead_drafts(target.parent)
+    with _draft_folder(target.parent) as folder:
+        yield (draft := folder / "draft")
+        draft.chmod(mode)
+        with draft.open("r+b") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now the `OSError` that `replacing` would raise after long work."""
+    with _draft_folder(_replaceable(path).parent):
+        pass
+
+
+def _replaceable(path: Path) -> Path:
     target = Path(os.path.realpath(path))
     with suppress(FileNotFoundError):
         if not stat.S_ISREG(target.stat().st_mode):
             raise OSError("it is not a regular file")
-    _remove_dead_drafts(target.parent)
-    with _draft_folder(target.parent) as folder:
-        yield (draft := folder / "session")
-        draft.chmod(0o600)  # it holds the conversation
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
+    return target
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from .._storage.buffer import Home
 from .._storage.chain import Chain
 from .._storage.choices import Choices
 from .._storage.entries import KEYS, Entries, take
-from .._storage.history import History
+from .._storage.history import History, Marks
 from .selector import Selector
 
 _SLAB_ELEMENTS = 1 << 22  # summed up at once
@@ -38,8 +38,8 @@ class SelectingHistory(History):
     def selector(self) -> Selector:
         return Selector(self._rule, self._summaries.on_device(), self.padding.before(self.seen, self._summaries.rows))
 
-    def note_appended(self, tokens: Entries, count: int, real: Tensor | None, prompt_end: int) -> None:
-        super().note_appended(tokens, count, real, prompt_end)
+    def note_appended(self, tokens: Entries, count: int, marks: Marks) -> None:
+        super().note_appended(tokens, count, marks)
         try:
             self._catch_up()
         except KVPluginsError as error:

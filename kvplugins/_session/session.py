@@ -16,6 +16,7 @@ from .._format import session as file
 from .._identity.reading import Reading
 from .._identity.value import Identity
 from .._plan import Plan
+from .._planner import options_like
 from ..hf import build, peft
 from ..hf.carried import carrying_cache, on_our_cache
 from ..hf.forward import feed
@@ -146,9 +147,10 @@ class Session:
         prefix.recover()
         identity = self._identity_to_save()
         checkpoints = {at: checkpoint.to_tensors() for at, checkpoint in prefix.checkpoints.items()}
-        plan = self._plan
+        plan, state = self._plan, prefix.cache.state()
+        calibrations = tuple(plan.calibrations.values())
         file.write(
-            target, file.Saved(plan.spec, plan.overrides, prefix.tokens, prefix.cache.state(), checkpoints, identity)
+            target, file.Saved(plan.spec, plan.overrides, prefix.tokens, state, checkpoints, identity, calibrations)
         )
 
     @classmethod
@@ -164,7 +166,7 @@ class Session:
         saved = file.read(source, model, identity)
         try:
             saved = with_usable_folders(saved, name, directory)
-            session = cls(model, saved.spec, layers=saved.overrides)
+            session = cls(model, saved.spec, **options_like(saved.overrides, saved.calibrations))
         except KVPluginsError as error:
             raise KVPluginsError(f"{name} was saved with a policy that cannot be used here. {error}") from error
         restore(source, saved, session._prefix, session._model, blank._probe())

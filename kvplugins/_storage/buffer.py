@@ -13,6 +13,7 @@ from . import transfer
 from .entries import Entries, count_of
 
 _SPARE_TOKENS = 32
+_LARGE_BLOCK = 128  # tokens
 _process = object()  # stands for this process; asking the system at each step would cost more
 
 
@@ -26,9 +27,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def spare_for(entries: int, tokens_per_entry: int, layer_index: int) -> int:
-    """Room to leave after `entries`: 3 to 6%. It differs by layer, so that layers do not all grow in one step."""
+    """Room to leave after `entries`: 3 to 6%. It differs by layer, so that layers do not all grow in one step.
+
+    Large blocks come seldom, and get a third of that.
+    """
     least = min(entries, max(_SPARE_TOKENS // tokens_per_entry, 1))
-    return max(least, entries * (32 + layer_index % 32) // 1024)
+    spare = entries * (32 + layer_index % 32) // 1024
+    return max(least, spare // 3 if tokens_per_entry >= _LARGE_BLOCK else spare)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -85,7 +85,7 @@ class Chain:
     def prefetch(self) -> None:
         """Start bringing the entries to the layer's device, if they live elsewhere."""
         if self._fetched is None and any(piece.buffer.link for piece in self.pieces):
-            self._fetched = [(piece, _fetch(piece)) for piece in self.pieces if piece.length]
+            self._fetched = [(piece, piece.start_fetching()) for piece in self.in_place()]
 
     def in_place(self) -> list[Piece]:
         """The pieces that have entries, wherever they live."""
@@ -98,7 +98,7 @@ class Chain:
         if self._fetched is None:
             return self.in_place()
         fetched, self._fetched = self._fetched, None
-        return [_claim(piece, copies) for piece, copies in fetched]
+        return [piece.arrived(copies) for piece, copies in fetched]
 
     def read(self) -> Entries:
         """All entries on the layer's device: views if they are one piece there, and otherwise a copy."""
@@ -276,13 +276,3 @@ def _detached(piece: Piece) -> Piece:
     detached.buffer.is_lent = piece.buffer.is_lent
     detached.buffer.is_shared = not piece.buffer.is_lent
     return detached
-
-
-def _fetch(piece: Piece) -> dict[str, Any]:
-    link = piece.buffer.link
-    return {name: link.fetch(x) for name, x in piece.stored.items()} if link else {}
-
-
-def _claim(piece: Piece, copies: dict[str, Any]) -> Piece:
-    link = piece.buffer.link
-    return Piece.around({name: link.claim(item) for name, item in copies.items()}, piece.rows) if link else piece

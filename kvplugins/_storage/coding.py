@@ -1,10 +1,15 @@
 """Calls a codec, and holds it to its contract."""
 
+from dataclasses import replace
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
-from .._policy import Codec, Site
+from .._policy import Codec, Retention, Site
+from .choices import Choices
+from .entries import head_of
 
 
 def sealing(codec: Codec | None) -> Codec | None:
@@ -19,15 +24,25 @@ def sealable_blocks(codec: Codec | None, exact_tokens: int) -> int:
     return max(exact_tokens - codec.residual, 0) // codec.block_tokens
 
 
-def encode(codec: Codec, x: Tensor, site: Site) -> dict[str, Tensor]:
-    """Encode `[batch, heads, blocks, block_tokens, dim]`."""
+def site_of(choices: Choices, role: Literal["keys", "values"], width: int, dtype: torch.dtype) -> Site:
+    scattered = isinstance(choices.retention, Retention)
+    return Site(role=role, layer=choices.layer, width=width, dtype=dtype, scattered=scattered)
+
+
+def encode(codec: Codec, x: Tensor, site: Site, positions: Tensor | None = None) -> dict[str, Tensor]:
+    """Encode `[batch, heads, blocks, block_tokens, dim]`. Without `positions`, each block starts at 0."""
     if site.width == 0:
         return {"empty": x}
+    if codec.needs_positions:
+        positions = torch.arange(x.shape[3], device=x.device) if positions is None else positions
+        site = replace(site, positions=positions.expand(x.shape[:4]))
     parts = codec.encode(x, site)
     if not (isinstance(parts, dict) and parts and all(isinstance(part, Tensor) for part in parts.values())):
         raise KVPluginsError(f"{type(codec).__name__}.encode must return a dict of tensors.")
+    batch, heads, blocks = x.shape[:3]
     for name, part in parts.items():
-        if part.shape[:3] != x.shape[:3]:
+        head = head_of(name, part) if part.ndim >= 3 else None
+        if part.shape[:3] != (batch, heads if head is None or head >= heads else 1, blocks):
             raise KVPluginsError(
                 f"{type(codec).__name__}.encode returned {name!r} with the shape {tuple(part.shape)}. Every encoded "
                 f"tensor must keep the first three axes of its input, [batch, heads, blocks] = {tuple(x.shape[:3])}."
@@ -35,9 +50,10 @@ def encode(codec: Codec, x: Tensor, site: Site) -> dict[str, Tensor]:
     return parts
 
 
-def decode(codec: Codec, parts: dict[str, Tensor], site: Site) -> Tensor:
+def decode(codec: Codec, parts: dict[str, Tensor], site: Site, heads: int) -> Tensor:
     """The tokens of encoded blocks, `[batch, heads, tokens, dim]`."""
-    shape = (*next(iter(parts.values())).shape[:3], codec.block_tokens, site.width)
+    batch, _, count = next(iter(parts.values())).shape[:3]
+    shape = (batch, heads, count, codec.block_tokens, site.width)
     blocks = codec.decode(parts, site) if site.width else parts["empty"]
     if blocks.shape != shape:
         raise KVPluginsError(f"{type(codec).__name__}.decode returned the shape {tuple(blocks.shape)}, not {shape}.")

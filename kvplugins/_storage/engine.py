@@ -21,9 +21,11 @@ from .._selection.history import SelectingHistory
 from .choices import Choices
 from .coding import sealable_blocks, sealing
 from .entries import KEYS, VALUES, Entries
-from .history import History
+from .history import History, Marks
 from .piece import Piece
 from .store import Store
+
+_NO_MARKS = Marks()
 
 
 class _Traits(NamedTuple):
@@ -52,8 +54,7 @@ class Engine(KVPart):
         self._history: History | None = None
         self._traits: _Traits | None = None
         self._reader = Reader(self._layer, self._codec)
-        self._marks: Tensor | None = None
-        self._prompt_end = 0
+        self._marks = _NO_MARKS
         self._recording = False
 
     @property
@@ -81,11 +82,15 @@ class Engine(KVPart):
     # A step: append, hand over for attention, settle
 
     def mark_padding(self, real: Tensor) -> None:
-        self._marks = real
+        self._marks = self._marks._replace(real=real)
+
+    def mark_position_ids(self, position_ids: Tensor) -> None:
+        """Say, just before an update, how the model numbers its tokens."""
+        self._marks = self._marks._replace(position_ids=position_ids)
 
     def mark_prompt_end(self, position: int) -> None:
         """Say, just before an update, where the prompt ends that it belongs to."""
-        self._prompt_end = position
+        self._marks = self._marks._replace(prompt_end=position)
 
     def reserve(self, tokens: int) -> None:
         if self._history is None:
@@ -107,46 +112,36 @@ class Engine(KVPart):
             self._history.store.exact.prefetch()
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        marks, self._marks = self._marks, None
+        marks, self._marks = self._marks, _NO_MARKS
         history, tokens, count = self._history_for(keys, values), {KEYS: keys, VALUES: values}, keys.shape[2]
-        if not self._is_plain:
-            return self._update_with_queries(history, tokens, marks)
-        length = history.held + count
-        exact = self._append(history.store, tokens, count)
-        history.note_appended(tokens, count, marks, 0)
-        if len(exact) == 1 and exact[0].length == length == history.seen < MIN_FUSED_EXACT_TOKENS:
-            stored = exact[0].stored  # a short and whole history needs no snapshot, whose cost would show
-            result = stored[KEYS], stored[VALUES]
-        else:
-            result = self._reader.handles(history.snapshot_for_step(length, exact), count)
-        if not self._recording:  # recording leaves it until the next crop
-            history.settle()
-        return result
-
-    def _update_with_queries(self, history: History, tokens: Entries, marks: Tensor | None) -> tuple[Tensor, Tensor]:
-        """An update under a score or a selection, which may need to know what attention asks."""
-        prompt_end, self._prompt_end, count = self._prompt_end, 0, tokens[KEYS].shape[2]
-        if isinstance(history, ScoredHistory) and history.awaits_queries:
+        if history.awaits_queries:
             raise KVPluginsError(
                 f"{type(self._retention).__name__} needs queries, but the last update of layer {self._layer.index} was "
                 "not followed by attention through transformers' interface. Fill the cache by running the model, or "
                 "use a score that needs no queries, such as keydiff."
             )
         length = history.held + count
-        if isinstance(history, SelectingHistory) and history.will_select(count, prompt_end):
-            history.store.exact.append(tokens)
-            history.note_appended(tokens, count, marks, prompt_end)
+        if isinstance(history, SelectingHistory) and history.will_select(count, marks.prompt_end):
+            history.store.exact.append(tokens)  # offloaded tokens stay where they are, until some are chosen
+            history.note_appended(tokens, count, marks)
             result = self._reader.handles(history.snapshot(length, fetch=False), count, selector=history.selector())
         else:
             exact = self._append(history.store, tokens, count)
-            history.note_appended(tokens, count, marks, prompt_end)
-            listeners: list[Listener] = []
-            if isinstance(history, ScoredHistory) and history.awaits_queries:
-                listeners.append(partial(self._note_queries, history, history.seen))
-            result = self._reader.handles(history.snapshot(length, exact), count, listeners)
-        if not self._recording:
+            history.note_appended(tokens, count, marks)
+            result = self._to_attend_to(history, exact, length, count)
+        if not self._recording:  # recording leaves it until the next crop
             history.settle()
         return result
+
+    def _to_attend_to(self, history: History, exact: list[Piece], length: int, count: int) -> tuple[Tensor, Tensor]:
+        """The latest `length` tokens, for the queries of `count` new ones."""
+        if self._is_plain and len(exact) == 1 and exact[0].length == length == history.seen < MIN_FUSED_EXACT_TOKENS:
+            stored = exact[0].stored  # a short and whole history needs no snapshot, whose cost would show
+            return stored[KEYS], stored[VALUES]
+        listeners: list[Listener] = []
+        if isinstance(history, ScoredHistory) and history.awaits_queries:
+            listeners.append(partial(self._note_queries, history, history.seen))
+        return self._reader.handles(history.snapshot_for_step(length, exact), count, listeners)
 
     def _note_queries(self, history: ScoredHistory, seen: int, asked: Asked) -> None:
         if history is self._history and history.seen == seen and history.awaits_queries:

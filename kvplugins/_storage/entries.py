@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Entries = dict[str, Tensor]
-"""Each is `[rows, heads, entries, ...]`, and is named by its role and what it is: `keys.tokens`, `values.codes`."""
+"""Each is `[rows, heads, entries, ...]`, and is named by its role and what it is: `keys.tokens`, `values.codes`.
+
+One that is named as `values.codes@2` is `[rows, 1, entries, ...]`, and belongs to that head alone.
+"""
 
 Index = TypeVar("Index", Tensor, NDArray[np.int64])
 
@@ -25,6 +28,18 @@ def of_role(role: str, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Invert `named`."""
     prefix = f"{role}."
     return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
+
+
+def head_of(name: str, x: Tensor) -> int | None:
+    """The head that has this tensor to itself, if one has."""
+    _, at, head = name.rpartition("@")
+    return int(head) if at and head.isdecimal() and x.shape[1] == 1 else None
+
+
+def its_heads(by_head: Tensor, name: str, x: Tensor) -> Tensor:
+    """Of `[rows, heads, ...]`, the heads that the tensor `x` has."""
+    head = head_of(name, x)
+    return by_head if head is None or by_head.shape[1] == 1 else by_head.narrow(1, head, 1)
 
 
 def count_of(entries: Entries) -> int:

@@ -2,13 +2,12 @@
 
 import torch
 
-from .._architecture import Layer
 from .._eviction.counts import layer_count
 from .._eviction.declarations import has_own_counts
-from .._policy import Codec, Retention, Score, Site
+from .._policy import Codec, Retention, Score
 from .buffer import spare_for
 from .choices import Choices
-from .coding import encode, sealable_blocks
+from .coding import encode, sealable_blocks, site_of
 from .first import first_count
 
 
@@ -36,7 +35,7 @@ def estimate_bytes(choices: Choices, tokens: int) -> tuple[int, int]:
     if codec and codec.residual is not None:
         blocks = sealable_blocks(codec, held)
         resident += capacity(held - blocks * codec.block_tokens) * token_bytes
-        placed = capacity(blocks, codec.block_tokens) * layer.heads * _block_bytes(codec, layer)
+        placed = capacity(blocks, codec.block_tokens) * _block_bytes(codec, choices)
     else:
         placed = capacity(held) * token_bytes
     if placement and placement.on_disk:
@@ -44,10 +43,12 @@ def estimate_bytes(choices: Choices, tokens: int) -> tuple[int, int]:
     return resident + placed, 0
 
 
-def _block_bytes(codec: Codec, layer: Layer) -> int:
-    sites = (
-        Site(role="keys", layer=layer, width=layer.key_dim, dtype=layer.dtype),
-        Site(role="values", layer=layer, width=layer.value_dim, dtype=layer.dtype),
-    )
-    blocks = ((torch.ones(1, 1, 1, codec.block_tokens, site.width, dtype=site.dtype), site) for site in sites)
-    return sum(part.nbytes for block, site in blocks for part in encode(codec, block, site).values())
+def _block_bytes(codec: Codec, choices: Choices) -> int:
+    layer, total = choices.layer, 0
+    for site in (
+        site_of(choices, "keys", layer.key_dim, layer.dtype),
+        site_of(choices, "values", layer.value_dim, layer.dtype),
+    ):
+        block = torch.ones(1, layer.heads, 1, codec.block_tokens, site.width, dtype=site.dtype)
+        total += sum(part.nbytes for part in encode(codec, block, site).values())
+    return total

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,15 +12,27 @@ from .._format import layer as layer_format
 from .._policy import Retention, Window
 from .chain import Chain
 from .choices import Choices
-from .coding import sealable_blocks, sealing
+from .coding import sealable_blocks
 from .entries import KEYS, VALUES, Entries
 from .first import FirstTokens, first_count
 from .keepers import keeper_for
+from .numbering import Numbering
 from .padding import Padding
 from .piece import Piece, without
 from .scores import score_tokens
 from .snapshot import Snapshot
-from .store import Store
+from .store import Origins, Store
+
+
+class Marks(NamedTuple):
+    """What a caller has said about the tokens of the coming update."""
+
+    real: Tensor | None = None
+    """`[batch, tokens]`: False for padding."""
+    position_ids: Tensor | None = None
+    """`[batch, tokens]`: what the model was given."""
+    prompt_end: int = 0
+    """Where the prompt ends that they belong to, or 0."""
 
 
 class History:
@@ -30,14 +42,15 @@ class History:
     """
 
     def __init__(self, like: Entries, choices: Choices) -> None:
-        layer, codec, retention, placement = choices[:4]
+        layer, codec, retention = choices[:3]
         self._layer, self._codec, self._retention = layer, codec, retention
         self._device = like[KEYS].device
         self._first_count = first_count(codec, retention)
-        self.store = Store(like[KEYS], like[VALUES], layer, sealing(codec), placement)
+        self.store = Store(like[KEYS], like[VALUES], choices)
         self.keeper = keeper_for(retention)
         self.seen = 0
         self.first: FirstTokens | None = None
+        self.numbering = Numbering() if self.store.codec and self.store.codec.needs_positions else None
         self._set_padding(Padding())
 
     @property
@@ -48,16 +61,20 @@ class History:
     def has_evicted(self) -> bool:
         return self.held < self.seen or self.keeper.evicted_at > 0
 
+    @property
+    def awaits_queries(self) -> bool:
+        """Whether it must learn what attention asks, before it can settle."""
+        return False
+
     def can_return_to(self, length: int) -> bool:
         return self.keeper.can_return_to(length, self.seen, self.store.length)
 
-    def note_appended(self, tokens: Entries, count: int, real: Tensor | None, prompt_end: int) -> None:
-        """Give positions to the `count` tokens that the store has just got.
-
-        `real` is False for their padding. `prompt_end` is where the caller's prompt ends, or 0 if it has not said.
-        """
-        if real is not None:
-            self._set_padding(self.padding.extended(self.seen, real.to(self._device)))
+    def note_appended(self, tokens: Entries, count: int, marks: Marks) -> None:
+        """Give positions to the `count` tokens that the store has just got."""
+        if marks.real is not None:
+            self._set_padding(self.padding.extended(self.seen, marks.real.to(self._device)))
+        if self.numbering and marks.position_ids is not None:
+            self.numbering = self.numbering.extended(self.seen, marks.position_ids, self.padding)
         if self.first and self.seen < self.first.end and count:
             self.first = self.first.with_tokens(tokens, self.first.positions - self.seen)
         self.keeper.appended(self.seen, tokens[KEYS])
@@ -132,6 +149,8 @@ class History:
             store.cut(blocks, {name: x[:, :, :survivors] for name, x in rest.tokens().items()})
         self.seen -= tokens
         self.keeper.cropped(tokens)
+        if self.numbering:
+            self.numbering = self.numbering.settled(self.padding).cropped(self.seen)
         if self.padding.end > self.seen:
             self._set_padding(self.padding.cropped(self.seen))
 
@@ -145,7 +164,7 @@ class History:
             views = {name: before[name] for name, x in held.tokens().items() if _is_same(tokens[name], x)}
             store.exact.lend(after | views)
             return
-        store.overwrite(before, after, self._usable(self._positions(store.length)))
+        store.overwrite(before, after, self._origins(self._positions(store.length)))
         if self.first:
             columns = self.keeper.first_columns(self.first, self.seen, self.held, held.has_sinks)
             if columns is not None:
@@ -173,6 +192,8 @@ class History:
     def select(self, rows: Tensor) -> None:
         self.store.select(rows.tolist())
         self.keeper.select(rows)
+        if self.numbering:
+            self.numbering = self.numbering.settled(self.padding).selected(rows)
         self._set_first_tokens({name: x.index_select(0, rows.to(x.device)) for name, x in self._first_tokens.items()})
         self._set_padding(self.padding.selected(rows))
 
@@ -193,6 +214,8 @@ class History:
             first={name: x.clone() for name, x in self._first_tokens.items()},
             real=_clone(self.padding.real),
             positions=_clone(self.keeper.positions),
+            shifts=_clone(self.numbering.settled(self.padding).shifts) if self.numbering else None,
+            calibration=layer_format.calibration_mark(self.store.codec),
         )
 
     def restore(self, record: layer_format.Record) -> None:
@@ -201,9 +224,9 @@ class History:
         layer_format.check(
             record,
             empty_blocks=store.sealed.read() if store.codec else {},
-            block_tokens=store.block_tokens,
             first_tokens=self._first_count,
             retention=self._retention,
+            codec=store.codec,
         )
         store.exact.append(record.exact)
         if record.blocks:
@@ -211,6 +234,8 @@ class History:
         self.seen = record.seen
         self.keeper.restore(record.positions, record.evicted_at)
         self._set_padding(Padding(_clone(record.real)))
+        if record.shifts is not None:
+            self.numbering = Numbering(record.shifts.to("cpu", copy=True))
         self._set_first_tokens({name: x.clone() for name, x in record.first.items()})
 
     def allocations(self, on_disk: bool) -> list[Tensor]:
@@ -219,6 +244,7 @@ class History:
             return found
         chosen = self.keeper.chosen
         small = [self.padding.real, chosen.listed if chosen else None, self.first.positions if self.first else None]
+        small.append(self.numbering.shifts if self.numbering else None)
         return [*found, *self._first_tokens.values(), *(x for x in small if x is not None)]
 
     @property
@@ -241,10 +267,10 @@ class History:
     def _seal(self, blocks: int) -> None:
         store = self.store
         beginnings_end = self.first.end if self.first else self.padding.end
-        usable = None
-        if self.keeper.chosen or self.seen - store.exact.length < beginnings_end:
-            usable = self._usable(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
-        store.seal(blocks, usable)
+        origins = Origins()
+        if self.keeper.chosen or self.numbering or self.seen - store.exact.length < beginnings_end:
+            origins = self._origins(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
+        store.seal(blocks, origins)
 
     def _positions(self, count: int) -> Tensor:
         """`[batch or 1, heads or 1, count]`: those of the latest stored tokens."""
@@ -252,9 +278,13 @@ class History:
             return chosen.narrow(2, chosen.shape[2] - count, count).long()
         return torch.arange(self.seen - count, self.seen, device=self._device).view(1, 1, -1)
 
-    def _usable(self, positions: Tensor) -> Tensor:
-        """Which of these tokens may shape an encoding: those that are neither padding nor first tokens."""
-        return self.padding.ranks(positions) >= self._first_count
+    def _origins(self, positions: Tensor) -> Origins:
+        """Of the tokens at these positions. Neither padding nor first tokens may shape an encoding."""
+        ranks, given = self.padding.ranks(positions), None
+        if self.numbering:
+            self.numbering = self.numbering.settled(self.padding)
+            given = self.numbering.of(positions, ranks)
+        return Origins(ranks >= self._first_count, given)
 
 
 def _is_same(x: Tensor, stored: Tensor) -> bool:

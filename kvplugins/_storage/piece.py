@@ -1,6 +1,7 @@
 """A segment as the host holds it: a run of the entries of a buffer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from .._policy import Segment
 from .buffer import Buffer, Home
@@ -55,8 +56,8 @@ class Piece:
         return self.buffer.rows if self.rows is None else len(set(self.rows))
 
     def segment(self, sealed: bool, with_starts: bool) -> Segment:
-        """The piece as a codec sees it. Without `with_starts`, it gets a copy of uneven heads."""
-        if self.buffer.is_uneven and not with_starts:
+        """The piece as a codec sees it. It gets a copy of uneven heads, unless `starts` can describe them to it."""
+        if isinstance(self.buffer, UnevenBuffer) and (self.buffer.owners or not with_starts):
             return Piece.around(self.stored, self.rows).segment(sealed, with_starts)
         if self._segment is None:
             if isinstance(self.buffer, UnevenBuffer):
@@ -71,9 +72,17 @@ class Piece:
 
     def fetched(self) -> "Piece":
         """On the layer's device."""
-        if (link := self.buffer.link) is None:
-            return self
-        return Piece.around({name: link.claim(link.fetch(x)) for name, x in self.stored.items()}, self.rows)
+        return self.arrived(self.start_fetching())
+
+    def start_fetching(self) -> dict[str, Any]:
+        """Begin the copies to the layer's device, if the piece lives elsewhere."""
+        link = self.buffer.link
+        return {name: link.fetch(x) for name, x in self.stored.items()} if link else {}
+
+    def arrived(self, copies: dict[str, Any]) -> "Piece":
+        """On the layer's device, given what `start_fetching` returned."""
+        link = self.buffer.link
+        return Piece.around({name: link.claim(item) for name, item in copies.items()}, self.rows) if link else self
 
     def narrowed(self, front: int, back: int) -> "Piece":
         return Piece(self.buffer, self.start + front, self.length - front - back, self.rows)

@@ -82,10 +82,10 @@ class Snapshot:
         return self.length < self.seen and coding.sealing(self.codec) is not None
 
     def _decode(self, role: Role) -> Tensor:
-        runs = []
+        runs, heads = [], self.sites.heads
         for piece in map(Piece.fetched, self.sealed):
             assert self.codec is not None
-            tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role))
+            tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role), heads)
             runs.append(with_rows(tokens, piece.rows))
         if self.skip:
             runs[0] = runs[0][:, :, self.skip :]

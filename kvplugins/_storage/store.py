@@ -2,18 +2,18 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._architecture import Layer
-from .._policy import Codec, Placement, Site
+from .._policy import Site
 from . import coding
 from .buffer import Buffer, Home
 from .chain import Chain
-from .entries import KEYS, VALUES, Entries, concatenated, named, take, tracks_gradients
+from .choices import Choices
+from .entries import KEYS, VALUES, Entries, concatenated, count_of, its_heads, named, take, tracks_gradients
 from .piece import without
 
 _SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory after a long prefill
@@ -22,19 +22,35 @@ _SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory a
 class Sites(NamedTuple):
     keys: Site
     values: Site
+    heads: int
+
+
+class Origins(NamedTuple):
+    """What is known of tokens that are about to be encoded. Each is `[batch or 1, heads or 1, tokens]`."""
+
+    usable: Tensor | None = None
+    """False for those that must not shape the encoding. None if there are none."""
+    positions: Tensor | None = None
+    """Those that the model gave them, if the codec needs any."""
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Origins":
+        return Origins(*(None if x is None else change(x) for x in self))
+
+    def narrowed(self, start: int, length: int) -> "Origins":
+        return self.mapped(lambda x: x[:, :, start : start + length])
 
 
 class Store:
     """`codec` is one that seals, or None. With one, only the blocks are placed, since the exact tokens are few."""
 
-    def __init__(
-        self, keys: Tensor, values: Tensor, layer: Layer, codec: Codec | None, placement: Placement | None
-    ) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, choices: Choices) -> None:
+        layer, codec, placement = choices.layer, coding.sealing(choices.codec), choices.placement
         self.codec, self.heads = codec, keys.shape[1]
         self.block_tokens = codec.block_tokens if codec else 1
         self.sites = Sites(
-            Site(role="keys", layer=layer, width=keys.shape[3], dtype=keys.dtype),
-            Site(role="values", layer=layer, width=values.shape[3], dtype=values.dtype),
+            coding.site_of(choices, "keys", keys.shape[3], keys.dtype),
+            coding.site_of(choices, "values", values.shape[3], values.dtype),
+            self.heads,
         )
         tokens = {KEYS: keys, VALUES: values}
         self.exact = Chain(
@@ -42,8 +58,8 @@ class Store:
         )
         block = tokens
         if codec:  # one block of ones shows the shapes that the codec makes
-            ones = {name: x.new_ones((*x.shape[:2], 1, self.block_tokens, x.shape[3])) for name, x in tokens.items()}
-            block = self._encode(ones)
+            ones = {name: x.new_ones((*x.shape[:2], self.block_tokens, x.shape[3])) for name, x in tokens.items()}
+            block = self._encode(ones, Origins())
         home = Home(
             device=keys.device, placement=placement, layer_index=layer.index, tokens_per_entry=self.block_tokens
         )
@@ -74,22 +90,18 @@ class Store:
         self.sealed.select(rows)
         self.exact.select(rows)
 
-    def seal(self, count: int, usable: Tensor | None) -> None:
-        """Encode the oldest `count` blocks of exact tokens. Those that are not `usable` must not shape the encoding."""
+    def seal(self, count: int, origins: Origins) -> None:
+        """Encode the oldest `count` blocks of exact tokens, with which `origins` start."""
         if self.exact.in_graph:
             self._warn_about_gradients()
         size = self.block_tokens
         oldest = without(self.exact.on_device(), back=self.exact.length - count * size)
         tokens = concatenated([piece.entries for piece in oldest])
-        blocks = {name: x.detach().unflatten(2, (count, size)) for name, x in tokens.items()}
         self.sealed.reserve(count)
-        step = max(_SLAB_ELEMENTS // max(*(x[:, :, 0].numel() for x in blocks.values()), 1), 1)
-        for start in range(0, count, step):
-            slab = {name: x[:, :, start : start + step] for name, x in blocks.items()}
-            if usable is not None:
-                usable_here = usable.unflatten(2, (count, size))[:, :, start : start + step]
-                slab = {name: coding.filled_in(x, usable_here) for name, x in slab.items()}
-            self.sealed.append(self._encode(slab))
+        step = max(_SLAB_ELEMENTS // max(*(x[:, :, :size].numel() for x in tokens.values()), 1), 1) * size
+        for start in range(0, count * size, step):
+            slab = {name: x[:, :, start : start + step] for name, x in tokens.items()}
+            self.sealed.append(self._encode(slab, origins.narrowed(start, count_of(slab))))
         self.exact.drop(front=count * size)
 
     def drop_oldest(self, tokens: int) -> None:
@@ -107,25 +119,23 @@ class Store:
 
     def keep_blocks(self, index: Tensor) -> None:
         """Keep the blocks `[batch, heads, blocks]`, and all exact tokens."""
-        self.sealed.replace({name: take(x, index) for name, x in self.sealed.read().items()})
+        self.sealed.replace({name: take(x, its_heads(index, name, x)) for name, x in self.sealed.read().items()})
 
     def keep_tokens(self, index: Tensor) -> None:
         """Keep the exact tokens `[batch, heads, tokens]`."""
         self.exact.replace({name: take(x, index) for name, x in self.exact.read().items()})
 
-    def overwrite(self, before: Entries, after: Entries, usable: Tensor) -> None:
+    def overwrite(self, before: Entries, after: Entries, origins: Origins) -> None:
         """Hold `after` in place of all the stored tokens, which decode to `before`. Equal blocks keep their codes."""
-        sealed, shape = self.blocks * self.block_tokens, (self.blocks, self.block_tokens)
-        if sealed:
+        if sealed := self.blocks * self.block_tokens:
             if tracks_gradients(after):
                 self._warn_about_gradients()
-            blocks = {name: x.detach()[:, :, :sealed].unflatten(2, shape) for name, x in after.items()}
-            usable = usable[..., :sealed].unflatten(2, shape)
-            fresh = self._encode({name: coding.filled_in(x, usable) for name, x in blocks.items()})
+            fresh = self._encode({name: x[:, :, :sealed] for name, x in after.items()}, origins.narrowed(0, sealed))
             kept = {}
             for name, old in self.sealed.read().items():
                 tokens = KEYS if name.startswith("keys.") else VALUES
-                is_changed = (blocks[tokens] != before[tokens][:, :, :sealed].unflatten(2, shape)).any(4).any(3)
+                differs = after[tokens][:, :, :sealed] != before[tokens][:, :, :sealed]
+                is_changed = its_heads(self._in_blocks(differs).any(4).any(3), name, old)
                 kept[name] = fresh[name].where(is_changed.view(*is_changed.shape, *[1] * (old.ndim - 3)), old)
             self.sealed.replace(kept)
         self.exact.replace({name: x[:, :, sealed:] for name, x in after.items()})
@@ -138,8 +148,17 @@ class Store:
                 stacklevel=1,
             )
 
-    def _encode(self, blocks: Entries) -> Entries:
+    def _in_blocks(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (x.shape[2] // self.block_tokens, self.block_tokens))
+
+    def _encode(self, tokens: Entries, origins: Origins) -> Entries:
+        """Tokens that fill whole blocks."""
         assert self.codec is not None
-        keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys)
-        values = coding.encode(self.codec, blocks[VALUES], self.sites.values)
+        blocks = {name: self._in_blocks(x.detach()) for name, x in tokens.items()}
+        usable, positions = origins.mapped(self._in_blocks)
+        if usable is not None:
+            blocks = {name: coding.filled_in(x, usable) for name, x in blocks.items()}
+            positions = None if positions is None else positions.where(usable, -1)
+        keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys, positions)
+        values = coding.encode(self.codec, blocks[VALUES], self.sites.values, positions)
         return named("keys", keys) | named("values", values)

@@ -123,7 +123,7 @@ def diff(
     if architecture.encoder_decoder or (mode == "batch" and architecture.session_obstacle):
         raise KVPluginsError("diff needs a decoder-only model that keeps all its state in the cache.")
     against = against or ("auto" if mode == "policy" else policy)
-    plans = [make_plan(architecture, spec, {}) for spec in (policy, against)]
+    plans = [make_plan(model, architecture, spec, {}) for spec in (policy, against)]
     subject = Side(model, plans[0], mask, one_by_one=mode == "steps")
     reference = Side(model, plans[1], mask, alone=mode == "batch", fused=mode != "policy")
 

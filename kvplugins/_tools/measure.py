@@ -23,8 +23,8 @@ EXACT = "stock dynamic"
 
 def plugin_cache(model: Any, spec: str) -> CacheMaker:
     """A maker of our caches. A bad spec raises now."""
-    make_plan(describe(model), spec, {})
-    return lambda tokens: build_cache(make_plan(describe(model, tokens), spec, {}))
+    make_plan(model, describe(model), spec, {})
+    return lambda tokens: build_cache(make_plan(model, describe(model, tokens), spec, {}))
 
 
 def seconds(device: torch.device, work: Callable[..., object], *args: Any) -> float:

@@ -64,13 +64,18 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
 
 def plan(model: Any, spec: str = "auto", **options: Any) -> Plan:
     """Say which policy each layer of a model gets, and why. Takes the arguments of `make_cache`; loads no weights."""
-    return make_plan(describe(model), spec, options)
+    return make_plan(model, describe(model), spec, options)
 
 
 def build_cache(plan: Plan) -> Any:
     if not plan.architecture.takes_cache:
         raise KVPluginsError(
             "This model takes no cache: it keeps its own state, if any. Call it without one, or use kvplugins.Session."
+        )
+    if plan.has_stand_ins:
+        raise KVPluginsError(
+            f"{plan.spec} needs the model's calibration, which is found by its weights. Pass the loaded model in place "
+            "of its config, or name the file with calibration=."
         )
     guard_peft()
     cache = PluginCache(plan)
@@ -81,5 +86,6 @@ def make_cache(model: Any, spec: str = "auto", **options: Any) -> Any:
     """Make an empty `transformers.Cache` for a model or its config.
 
     `options` are those of a one-policy spec, and `layers`: a dict from indices or slices to specs that replace `spec`.
+    `calibration` names a file to use in place of the one that would be found.
     """
     return build_cache(plan(model, spec, **options))

@@ -56,6 +56,10 @@ class PluginCache(LayerStack, DynamicCache):
                 raise KVPluginsError(f"The attention mask has {len(real)} rows, but the keys have {len(keys)}.")
             real = real[:, kv.seen : kv.seen + keys.shape[-2]]
             kv.mark_padding(torch.nn.functional.pad(real, (0, keys.shape[-2] - real.shape[1]), value=True))
+        if self._position_ids and isinstance(kv, Engine):
+            seen, position_ids = self._position_ids
+            if seen == kv.seen and position_ids.shape == (len(keys), keys.shape[-2]):
+                kv.mark_position_ids(position_ids)
         if not self._follows_prompts:
             return layer.update(keys, values)
         if isinstance(kv, Engine):

@@ -10,7 +10,7 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from .._architecture import is_recurrent, long_from
 from .._errors import KVPluginsError
-from .._planner import make_plan
+from .._planner import make_plan, options_like
 from .._spec import parse
 from . import prompt_learning
 from .asked import Asked, is_spec, without_spec
@@ -68,7 +68,7 @@ def _build(call: Call, asked: Asked, config: Any, model_kwargs: dict[str, Any]) 
     max_tokens = max(call.max_tokens + 1 + drafted, config.max_cache_len or 0)
     if config.is_assistant and call.outer:  # a draft model keeps its cache until the main model is done
         max_tokens += call.outer.max_tokens
-    plan = make_plan(describe(call.model, max_tokens), asked.spec, asked.options)
+    plan = make_plan(call.model, describe(call.model, max_tokens), asked.spec, asked.options)
     gives_way = asked.is_auto and (call.refuses_cache or prompt_learning.replaces_cache(call.model))
     if plan.architecture.takes_cache and not gives_way:
         model_kwargs["cache"] = build_cache(plan)
@@ -86,7 +86,8 @@ def guide_with_ours(get_logits: Function) -> Function:
             plan, prompt = call.cache.plan, context["input_ids"]
             if plan.architecture.takes_cache:
                 architecture = describe(call.model, call.max_tokens + (1 if prompt is None else prompt.shape[1]))
-                context["cache"] = build_cache(make_plan(architecture, plan.spec, {"layers": plan.overrides}))
+                options = options_like(plan.overrides, plan.calibrations.values())
+                context["cache"] = build_cache(make_plan(call.model, architecture, plan.spec, options))
         return get_logits(self, *args, **kwargs)
 
     return wrapper

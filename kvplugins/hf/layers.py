@@ -37,6 +37,13 @@ def layer_devices(model: Any, count: int) -> dict[int, torch.device]:
     return devices
 
 
+def position_limit(config: Any) -> int | None:
+    """The length that the model was built for."""
+    decoder = config.get_text_config(decoder=True)
+    limit = getattr(decoder, "max_position_embeddings", None) or getattr(decoder, "max_target_positions", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
 def _decoder_class(config: Any, decoder: Any, model: Any | None) -> type | None:
     if model is not None:
         return type(model.get_decoder() if hasattr(model, "get_decoder") else model)

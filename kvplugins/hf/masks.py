@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 
 def pass_padding(preprocess: Function) -> Function:
-    """Show our cache the padding mask, which `update` is not given, and get fixed-shape buffers ready."""
+    """Show our cache the padding mask and the position ids, which `update` is not given, and get fixed-shape buffers ready."""
 
     @wraps(preprocess)
     def wrapper(config: Any, inputs_embeds: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,6 +27,8 @@ def pass_padding(preprocess: Function) -> Function:
         has_padding_mask = getattr(attention_mask, "ndim", 0) == 2
         if ours.needs_padding and has_padding_mask and attention_mask.shape[1] == ours.get_seq_length() + new:
             ours.set_attention_mask(attention_mask)
+        if ours.needs_position_ids:
+            ours.note_position_ids(args[1] if len(args) > 1 else kwargs.get("position_ids"), rows, new)
         if ours.length_limit is not None and ours.is_compileable:
             is_flash = "flash" in (config._attn_implementation or "")
             if not torch.compiler.is_compiling():

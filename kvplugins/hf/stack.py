@@ -53,6 +53,9 @@ class LayerStack:
             or layer.selection
             for layer in plan.layers
         )
+        self.needs_position_ids = any((codec := sealing(layer.codec)) and codec.needs_positions for layer in plan.layers)
+        self._position_ids: tuple[int, Tensor] | None = None
+        """The length before the last forward pass, and the position ids of its tokens."""
         self.needs_padding = self._needs_left_padding or any(
             sealing(layer.codec) or any(policy.part == "kv" and not policy.compileable for policy in layer.parts)
             for layer in plan.layers
@@ -146,6 +149,12 @@ class LayerStack:
             self._refuse_new_padding(real)
         self._real = real
 
+    def note_position_ids(self, position_ids: Tensor | None, rows: int, tokens: int) -> None:
+        """Before a forward pass. Without ids of `[rows, tokens]`, its tokens are taken to go on counting."""
+        self._position_ids = None
+        if isinstance(position_ids, Tensor) and position_ids.shape in ((rows, tokens), (1, tokens)):
+            self._position_ids = self.get_seq_length(), position_ids.to(torch.int64, copy=True).expand(rows, -1)
+
     def _refuse_new_padding(self, real: Tensor) -> None:
         """After an eviction, the model's mask no longer says which tokens it hides, unless the host cuts it."""
         for layer, history in self.scored_layers():
@@ -197,7 +206,7 @@ class LayerStack:
         with self.status.changing():
             for layer in self.layers:
                 layer.reset()
-            self.status.rows, self._real, self.prompt_end = -1, None, 0
+            self.status.rows, self._real, self._position_ids, self.prompt_end = -1, None, None, 0
         self.status.torn = self.status.interrupted = False
 
     def refill(self) -> None:
@@ -307,7 +316,7 @@ class LayerStack:
             raise KVPluginsError(f"The state does not fit a cache of {self.plan.spec}: {error!r}.") from error
         for layer in self.layers:
             layer.forget_drafts()
-        self.layers, self._real = layers, None
+        self.layers, self._real, self._position_ids = layers, None, None
         vars(self.status).update(vars(Status(rows=max(rows, default=-1))))
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -370,6 +379,7 @@ class LayerStack:
         return next((at for at, part in parts if part.seen and not part.can_crop(tokens)), None)
 
     def _forget_padding_from(self, seen: int) -> None:
+        self._position_ids = None
         if self._real is not None:
             self._real = self._real[:, :seen]
         if not seen:

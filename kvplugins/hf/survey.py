@@ -34,6 +34,7 @@ class Slot(NamedTuple):
     key: str
     offloaded: Mapping[str, Tensor] | None
     """Where accelerate keeps the module's tensors between forward passes, if it does."""
+    in_adapter: bool
 
     @property
     def tensor(self) -> Tensor:
@@ -84,7 +85,7 @@ def _visit(
         if hasattr(module, _CHECKPOINTING):
             settings.append(_CHECKPOINTING)
             found.setup.append(f"{path}{_CHECKPOINTING}={getattr(module, _CHECKPOINTING)}")
-    _note_tensors(found, module, path, entries)
+    _note_tensors(found, module, path, in_adapter, entries)
 
     children = {name: child for name, child in module._modules.items() if child is not None}
     if module._modules:
@@ -115,7 +116,7 @@ def _note_own_module(found: Survey, module: nn.Module, name: str) -> None:
         found.operations[name] = type(module).__name__
 
 
-def _note_tensors(found: Survey, module: Any, path: str, entries: Mapping[str, str] | None) -> None:
+def _note_tensors(found: Survey, module: Any, path: str, in_adapter: bool, entries: Mapping[str, str] | None) -> None:
     offloaded = _offloaded(module)
     for table in (module._parameters, module._buffers):
         for key, tensor in table.items():
@@ -124,11 +125,11 @@ def _note_tensors(found: Survey, module: Any, path: str, entries: Mapping[str, s
             elif (entries is None or key in entries) and not _is_rewritten(module, key):
                 name = path + (entries[key] if entries else key)
                 if table is module._parameters:
-                    found.slots.append(Slot(name, "weight", table, key, offloaded))
+                    found.slots.append(Slot(name, "weight", table, key, offloaded, in_adapter))
                 elif key in module._non_persistent_buffers_set:
-                    found.slots.append(Slot(name, "derived", table, key, offloaded))
+                    found.slots.append(Slot(name, "derived", table, key, offloaded, in_adapter))
                 else:
-                    found.slots.append(Slot(name, "buffer", table, key, offloaded))
+                    found.slots.append(Slot(name, "buffer", table, key, offloaded, in_adapter))
 
 
 def _offloaded(module: nn.Module) -> Mapping[str, Tensor] | None:

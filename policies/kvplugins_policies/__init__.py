@@ -3,6 +3,7 @@
 import kvplugins
 
 from .auto import Auto
+from .calibrated import Calibrated
 from .expected_attention import ExpectedAttention
 from .full import Full
 from .h2o import H2O
@@ -24,6 +25,7 @@ from .tova import Tova
 def register_policies() -> dict[str, type[kvplugins.Policy]]:
     return {
         "auto": Auto,
+        "calibrated": Calibrated,
         "expected_attention": ExpectedAttention,
         "full": Full,
         "h2o": H2O,

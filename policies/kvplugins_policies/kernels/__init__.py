@@ -8,11 +8,12 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, cpu, gpu, reference
+from . import abi, cpu, gpu, reference, trellis
 from .layout import Packing
 from .reference import dequantize
+from .transform import Transform
 
-__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "status", "understands"]
+__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "search", "status", "understands"]
 
 SWITCH = "KVPLUGINS_KERNELS"
 
@@ -24,13 +25,15 @@ def _enabled() -> bool:
     return setting in ("on", "1")
 
 
-def attend(attention: kvplugins.Attention, packing: Packing | None) -> Tensor | None:
+def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor | None:
     """Fused attention, or None where torch should do it. `packing` describes the sealed blocks, if there can be any."""
     if not _enabled():
         return None
     if attention.query.is_cpu:
         return cpu.attend(attention, packing) if cpu.is_faster(attention) else None
-    return gpu.attend(attention, packing) if attention.query.is_cuda and packing and attention.keys.blocks else None
+    if attention.query.is_cuda and isinstance(packing, Packing) and attention.keys.blocks:
+        return gpu.attend(attention, packing)
+    return None
 
 
 def understands(layer: kvplugins.Layer) -> tuple[str, ...]:
@@ -45,6 +48,13 @@ def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     if x.is_cpu and cpu.library() and _enabled():
         return cpu.quantize(x, bits, group_size)
     return reference.quantize(x, bits, group_size)
+
+
+def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> tuple[Tensor, Tensor]:
+    """See `trellis.search`."""
+    if x.is_cpu and cpu.library() and _enabled():
+        return cpu.search(x, scales, widths, byte_count)
+    return trellis.search(x, scales, widths, byte_count)
 
 
 def obstacle(layer: kvplugins.Layer, packing: Packing | None) -> str | None:

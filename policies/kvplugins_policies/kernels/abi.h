@@ -17,6 +17,9 @@ struct segment {
     const struct span *keys, *values, *key_scales, *value_scales;
     const i64 *starts; /* `[stored rows, heads]` if uneven heads lie in one stored head, of `stored` entries; else NULL */
     i64 stored;
+    /* Under a transform, `keys` and `values` point to a span for each head, and the scales are the headers. */
+    const struct span *runs;
+    i64 run_count;
 };
 
 /* Segments of one kind, which have `entries` in all. */
@@ -24,6 +27,17 @@ struct region { const struct segment *segments; i64 entries; };
 
 /* How keys or values are stored: `bits` in packed blocks, and `format` in exact tokens. */
 struct side { i64 dim, bits, format; };
+
+/* The tables of `calibrated`. `transform.py` and `turning.py` give their shapes. */
+struct coder { const float *basis, *mean; const i64 *bytes; };
+struct transform {
+    struct coder keys, values;
+    i64 most_bytes, pairs;
+    const i64 *channels;
+    const uint32_t *rates;
+    const float *turning_basis; /* `[heads, dim, channels that turn]`: those columns of the keys' basis, as pairs */
+    const float *within_block;
+};
 
 struct call {
     struct pool pool;
@@ -34,6 +48,16 @@ struct call {
     const struct span *query, *mask, *sinks, *first_columns;
     i64 query_format, mask_format, sink_format;
     float *output;
+    const struct transform *transform; /* NULL unless the sealed blocks are those of `calibrated` */
 };
 
 struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, rounds, input, codes, scales; };
+
+struct search {
+    struct pool pool;
+    i64 blocks, dim, bytes;
+    const float *input, *scales;
+    const i64 *widths;
+    uint8_t *codes;
+    float *matches;
+};

@@ -30,6 +30,8 @@ class Segment(Structure):
         *_fields(_SpanPointer, "keys values key_scales value_scales"),
         *_fields(c_void_p, "starts"),
         *_fields(c_int64, "stored"),
+        *_fields(_SpanPointer, "runs"),
+        *_fields(c_int64, "run_count"),
     )
 
 
@@ -41,6 +43,18 @@ class Side(Structure):
     _fields_ = _fields(c_int64, "dim bits format")
 
 
+class Coder(Structure):
+    _fields_ = _fields(c_void_p, "basis mean bytes")
+
+
+class Transform(Structure):
+    _fields_ = (
+        *_fields(Coder, "keys values"),
+        *_fields(c_int64, "most_bytes pairs"),
+        *_fields(c_void_p, "channels rates turning_basis within_block"),
+    )
+
+
 class Call(Structure):
     _fields_ = (
         *_fields(Pool, "pool"),
@@ -50,12 +64,20 @@ class Call(Structure):
         *_fields(Region, "first sealed exact"),
         *_fields(_SpanPointer, "query mask sinks first_columns"),
         *_fields(c_int64, "query_format mask_format sink_format"),
-        *_fields(c_void_p, "output"),
+        *_fields(c_void_p, "output transform"),
     )
 
 
 class Quantization(Structure):
     _fields_ = (*_fields(Pool, "pool"), *_fields(c_int64, "blocks depth lanes bits group rounds input codes scales"))
+
+
+class Search(Structure):
+    _fields_ = (
+        *_fields(Pool, "pool"),
+        *_fields(c_int64, "blocks dim bytes"),
+        *_fields(c_void_p, "input scales widths codes matches"),
+    )
 
 
 def span(x: Tensor, alive: list[Any]) -> bytes:

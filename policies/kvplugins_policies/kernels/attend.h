@@ -34,6 +34,12 @@ static int run_task(const void *shared, i64 index) {
             store(query + row * query_stride + k, load(from, k, key_dim - k, c->query_format) * c->scale);
         task.maximum[row] = -FLT_MAX;
     }
+    struct workspace workspace;
+    float *room = NULL;
+    if (c->transform && c->sealed.entries) {
+        if (!(room = make_workspace(task.workspace = &workspace, c))) return free(query), 1;
+        prepare_queries(&task);
+    }
     for (i64 tile = split * job->tiles / job->splits; tile < (split + 1) * job->tiles / job->splits; tile++) {
         const struct region *region = &c->first;
         i64 size = TILE, tiles_before = 0;
@@ -42,7 +48,7 @@ static int run_task(const void *shared, i64 index) {
         const i64 start = (tile - tiles_before) * size;
         run_tile(&task, region, start, least(size, region->entries - start));
     }
-    free(query);
+    free(room), free(query);
     return 0;
 }
 

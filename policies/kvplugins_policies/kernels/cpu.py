@@ -12,13 +12,15 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, regions
+from . import abi, coders, regions
 from .abi import FORMATS, MASK_FORMATS
 from .layout import Packing, block_shapes, broadcast, checked_form
 from .reference import REFIT_ROUNDS
+from .transform import BLOCK, MAX_WIDTH, Transform
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
+_TRANSFORMED = _NO_BLOCKS._replace(group_size=BLOCK)
 # The most query rows per stored head that the kernel takes. Beyond them, torch's matrix product is faster.
 MAX_PACKED_ROWS = 256
 MAX_EXACT_ROWS = 128
@@ -33,6 +35,7 @@ def load(path: str) -> Any:
         raise OSError(f"{path} was built from another version. Reinstall kvplugins.")
     native.kv_attend.argtypes = [ctypes.POINTER(abi.Call), ctypes.c_int]
     native.kv_quantize.argtypes = [ctypes.POINTER(abi.Quantization), ctypes.c_int]
+    native.kv_search.argtypes = [ctypes.POINTER(abi.Search), ctypes.c_int]
     return native
 
 
@@ -86,11 +89,11 @@ def is_faster(call: kvplugins.Attention) -> bool:
     return rows <= MAX_PORTABLE_EXACT_ROWS and (rows > 1 or query.dtype != torch.float32)
 
 
-def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None = None) -> Tensor:
+def attend(call: kvplugins.Attention, packing: Packing | Transform | None, level: int | None = None) -> Tensor:
     """Fused attention. `level` picks one of `instruction_sets()`."""
     form, query = checked_form(call, packing), call.query
     batch, query_heads, queries, _ = query.shape
-    key_bits, value_bits, group_size = packing or _NO_BLOCKS
+    key_bits, value_bits, group_size = _TRANSFORMED if isinstance(packing, Transform) else packing or _NO_BLOCKS
     output = query.new_empty(batch, query_heads, queries, form.value_dim, dtype=torch.float32)
     alive: list[Any] = []  # all that the kernel gets an address of
     arguments = abi.Call(
@@ -110,6 +113,8 @@ def attend(call: kvplugins.Attention, packing: Packing | None, level: int | None
         output=output.data_ptr(),
     )
     regions.fill(arguments, call, form, alive)
+    if isinstance(packing, Transform):
+        arguments.transform = coders.address_of(packing)
     if call.first_columns is not None:
         arguments.first_columns = abi.span(call.first_columns.expand(batch, form.heads, -1), alive)
     if call.mask is not None:
@@ -150,6 +155,30 @@ def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) ->
     )
     library().kv_quantize(arguments, _level(level))
     return {"codes": codes, "scales": scales}
+
+
+def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int, level: int | None = None) -> tuple[Tensor, Tensor]:
+    """`trellis.search`, but for near ties."""
+    *outer, dim, tokens = x.shape
+    fits = tokens == BLOCK and scales.shape == widths.shape == x.shape[:-1]
+    if not fits or bool(((widths < 0) | (widths > MAX_WIDTH) | (widths.cumsum(-1) > 8 * byte_count)).any()):
+        raise kvplugins.KVPluginsError("The trellis search got widths or scales that do not fit its blocks.")
+    x, scales, widths = x.float().contiguous(), scales.float().contiguous(), widths.long().contiguous()
+    codes, matches = x.new_empty((*outer, byte_count, BLOCK), dtype=torch.uint8), torch.empty_like(scales)
+    arguments = abi.Search(
+        pool=_pool(),
+        blocks=math.prod(outer),
+        dim=dim,
+        bytes=byte_count,
+        input=x.data_ptr(),
+        scales=scales.data_ptr(),
+        widths=widths.data_ptr(),
+        codes=codes.data_ptr(),
+        matches=matches.data_ptr(),
+    )
+    if library().kv_search(arguments, _level(level)):
+        raise MemoryError("The trellis search could not allocate its scratch memory.")
+    return codes, matches
 
 
 def _level(level: int | None) -> int:

@@ -14,6 +14,8 @@ from torch import Tensor
 
 import kvplugins
 
+from .transform import BLOCK, Transform, header_length
+
 BITS = (2, 4, 8)
 
 
@@ -32,7 +34,7 @@ class Form(NamedTuple):
     value_dim: int
     key_dtype: torch.dtype
     value_dtype: torch.dtype
-    packing: Packing | None
+    packing: Packing | Transform | None
 
 
 def block_shapes(depth: int, lanes: int, bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -40,7 +42,7 @@ def block_shapes(depth: int, lanes: int, bits: int, group_size: int) -> tuple[tu
     return (-(-depth * bits // 8), lanes), (2, -(-lanes // group_size), depth)
 
 
-def checked_form(call: kvplugins.Attention, packing: Packing | None) -> Form:
+def checked_form(call: kvplugins.Attention, packing: Packing | Transform | None) -> Form:
     """The form of a call, after checking that its query, tail and first tokens agree on it."""
     keys, values = call.keys, call.values
     batch, query_heads, _, key_dim = call.query.shape
@@ -50,7 +52,9 @@ def checked_form(call: kvplugins.Attention, packing: Packing | None) -> Form:
     _expect(values.tail, (batch, heads, tail, value_dim))
     if not heads or query_heads % heads:
         raise kvplugins.KVPluginsError(f"The attention kernel got {query_heads} query heads for {heads} heads.")
-    if packing and not (packing.key_bits in BITS and packing.value_bits in BITS and packing.group_size > 0):
+    if isinstance(packing, Transform):
+        _check_transform(packing, form)
+    elif packing and not (packing.key_bits in BITS and packing.value_bits in BITS and packing.group_size > 0):
         raise kvplugins.KVPluginsError(f"The attention kernel cannot read blocks packed as {packing}.")
     if (columns := call.first_columns) is not None:
         shape = columns.shape
@@ -64,7 +68,8 @@ def checked_form(call: kvplugins.Attention, packing: Packing | None) -> Form:
 def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
     """The number of a segment's blocks or exact tokens, after checking every size that a kernel will rely on."""
     keys, values = segment.keys, segment.values
-    name = "codes" if segment.sealed else "tokens"
+    name = "header" if isinstance(form.packing, Transform) else "codes"
+    name = name if segment.sealed else "tokens"
     sample = keys.get(name)
     if sample is None or sample.ndim < 3:
         raise kvplugins.KVPluginsError(f"The attention kernel expected keys with {name!r} by row, head and entry.")
@@ -82,6 +87,9 @@ def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
         return entries
     if form.packing is None:
         raise kvplugins.KVPluginsError("The attention kernel got sealed blocks, but not how they are packed.")
+    if isinstance(form.packing, Transform):
+        _check_transformed(segment, form.packing, outer)
+        return entries
     key_bits, value_bits, size = form.packing
     for parts, (code_shape, scale_shape) in (
         (keys, block_shapes(form.key_dim, size, key_bits, size)),
@@ -90,6 +98,25 @@ def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
         _expect(parts.get("codes"), outer + code_shape, torch.uint8)
         _expect(parts.get("scales"), outer + scale_shape, torch.bfloat16)
     return entries
+
+
+def _check_transform(transform: Transform, form: Form) -> None:
+    for coder, dim in ((transform.keys, form.key_dim), (transform.values, form.value_dim)):
+        _expect(coder.basis, (form.heads, dim, dim), torch.float32)
+        _expect(coder.mean, (form.heads, dim), torch.float32)
+
+
+def _check_transformed(segment: kvplugins.Segment, transform: Transform, outer: tuple[int, int, int]) -> None:
+    rows, _, blocks = outer
+    if segment.starts is not None:
+        raise kvplugins.KVPluginsError("The attention kernel cannot read transformed blocks of uneven heads.")
+    for parts, coder in ((segment.keys, transform.keys), (segment.values, transform.values)):
+        _expect(parts.get("header"), (*outer, header_length(coder.basis.shape[1])), torch.int16)
+        for head, count in enumerate(coder.head_bytes):
+            _expect(parts.get(f"codes@{head}"), (rows, 1, blocks, count, BLOCK), torch.uint8)
+    if transform.keys.turning:
+        runs = segment.keys.get("runs")
+        _expect(runs, (*outer, 1 if runs is None else max(runs.shape[-1], 1)), torch.int32)
 
 
 def _check_rows(rows: tuple[int, ...] | None, stored_rows: int, batch: int) -> None:

@@ -49,6 +49,8 @@ static int for_each(struct pool pool, int large, struct loop loop) {
 
 #include "task.h"
 
+#include "block.h"
+
 #define WIDTH 4
 #include "native.c"
 #undef WIDTH
@@ -90,13 +92,18 @@ int kv_best_level(void) { return 0; }
 int kv_call_size(void) { return sizeof(struct call) + sizeof(struct segment); }
 int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
 void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
+int kv_search(const struct search *job, int level) { return FOR_LEVEL(level, search)(job); }
 
 #else
 #include "vector.h"
 
 #include "multiply.h"
+#include "quantize.h"
+#include "trellis.h"
+
+#include "transform.h"
+
 #include "tile.h"
 
 #include "attend.h"
-#include "quantize.h"
 #endif

@@ -8,7 +8,9 @@ from torch.nn.functional import pad
 
 import kvplugins
 
+from . import transform
 from .layout import Packing
+from .transform import Transform
 
 REFIT_ROUNDS = 4
 _LARGEST = torch.finfo(torch.bfloat16).max
@@ -74,7 +76,7 @@ def dequantize(parts: Mapping[str, Tensor], bits: int, group_size: int, dtype: t
     return x.clamp_(-largest, largest).flatten(-2)[..., :lanes]
 
 
-def attend(call: kvplugins.Attention, packing: Packing | None) -> Tensor:
+def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor:
     """What every attention kernel must compute, in float32."""
     repeats = call.query.shape[1] // call.keys.tail.shape[1]
     keys, values = (columns(call, role, packing).repeat_interleave(repeats, 1) for role in ("keys", "values"))
@@ -92,7 +94,7 @@ def attend(call: kvplugins.Attention, packing: Packing | None) -> Tensor:
     return weights[..., : call.length] @ values
 
 
-def columns(call: kvplugins.Attention, role: str, packing: Packing | None) -> Tensor:
+def columns(call: kvplugins.Attention, role: str, packing: Packing | Transform | None) -> Tensor:
     """The `"keys"` or `"values"` that a call attends to, as float32 `[batch, heads, length, dim]`."""
     stored = call.keys if role == "keys" else call.values
     runs = [_unpack(stored.blocks, role, packing)] if stored.blocks else []
@@ -112,9 +114,12 @@ def columns(call: kvplugins.Attention, role: str, packing: Packing | None) -> Te
     return x
 
 
-def _unpack(parts: Mapping[str, Tensor], role: str, packing: Packing | None) -> Tensor:
+def _unpack(parts: Mapping[str, Tensor], role: str, packing: Packing | Transform | None) -> Tensor:
     """The tokens of sealed blocks, as `[rows, heads, tokens, dim]`."""
     assert packing is not None
+    if isinstance(packing, Transform):
+        coder = packing.keys if role == "keys" else packing.values
+        return transform.decode(parts, coder, torch.float32).flatten(2, 3)
     if role == "keys":
         return dequantize(parts, packing.key_bits, packing.group_size, torch.float32).mT.flatten(2, 3)
     return dequantize(parts, packing.value_bits, packing.group_size, torch.float32).flatten(2, 3)

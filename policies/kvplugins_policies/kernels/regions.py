@@ -10,8 +10,9 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi
+from . import abi, coders
 from .layout import Form, check_length, checked_entries
+from .transform import Transform
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list
         if call.segments:
             raise kvplugins.KVPluginsError("The attention kernel got both segments and joined blocks.")
         blocks = checked_entries(kvplugins.Segment(keys=keys.blocks, values=values.blocks, sealed=True), form)
-        sealed.append(_of_blocks(blocks, keys.blocks, values.blocks, alive))
+        sealed.append(_of_blocks(blocks, keys.blocks, values.blocks, form, alive))
     for segment in call.segments:
         known = _known.get(segment)
         if known is None or known.form != form or known.addresses != [*map(_address, known.tensors)]:
@@ -75,7 +76,7 @@ def _describe(segment: kvplugins.Segment, form: Form) -> _Description:
     entries = checked_entries(segment, form)
     tensors: list[Tensor] = []
     if segment.sealed:
-        struct = _of_blocks(entries, segment.keys, segment.values, tensors)
+        struct = _of_blocks(entries, segment.keys, segment.values, form, tensors)
     else:
         struct = _of_tokens(entries, segment.keys["tokens"], segment.values["tokens"], tensors)
     if segment.rows is not None:
@@ -92,8 +93,10 @@ def _of_tokens(entries: int, keys: Tensor, values: Tensor, alive: list[Tensor]) 
 
 
 def _of_blocks(
-    entries: int, keys: Mapping[str, Tensor], values: Mapping[str, Tensor], alive: list[Tensor]
+    entries: int, keys: Mapping[str, Tensor], values: Mapping[str, Tensor], form: Form, alive: list[Tensor]
 ) -> abi.Segment:
+    if isinstance(form.packing, Transform):
+        return coders.of_blocks(entries, keys, values, alive)
     return abi.Segment(
         entries=entries,
         keys=abi.span(keys["codes"], alive),

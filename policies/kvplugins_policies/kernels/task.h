@@ -19,6 +19,7 @@ struct task {
     int skips_hidden; /* whether it may leave out the tiles that the mask hides */
     struct matrix query, scores, folded, output;
     float *maximum, *sum;
+    struct workspace *workspace; /* under a transform */
 };
 
 /* Where a tensor of `[batch, query heads, queries, ...]` has one of the rows that share a stored head. */
@@ -32,13 +33,19 @@ struct source {
     i64 count;
     int is_packed;
     const char *data[TILE], *scales[TILE];
+    const int32_t *runs; /* under a transform, where a tile is one block */
+    i64 run_count;
 };
+
+INLINE i64 stored_row(const struct task *task, const struct segment *segment) {
+    return segment->rows ? segment->rows[task->batch] : task->batch;
+}
 
 /* Entries `start` to `start + count` of one of a segment's tensors. Those that an uneven head lacks, which the mask
  * hides, get the address of one that is there. */
 INLINE void list_entries(const char **addresses, const struct task *task, const struct segment *segment,
                          const struct span *span, i64 start, i64 count) {
-    const i64 row = segment->rows ? segment->rows[task->batch] : task->batch;
+    const i64 row = stored_row(task, segment);
     if (segment->starts) {
         start += segment->starts[row * task->call->heads + task->head];
         for (i64 i = 0; i < count; i++) addresses[i] = at(span, row, 0, least(most(start + i, 0), segment->stored - 1));
@@ -58,8 +65,16 @@ INLINE void locate(const struct task *task, const struct region *region, i64 sta
     while (start >= segment->entries) start -= segment++->entries;
     for (i64 found = 0; found < count; segment++, start = 0) {
         const i64 here = least(segment->entries - start, count - found);
-        list_entries(keys->data + found, task, segment, segment->keys, start, here);
-        list_entries(values->data + found, task, segment, segment->values, start, here);
+        if (is_packed && task->call->transform) {
+            const i64 row = stored_row(task, segment);
+            keys->data[0] = at(segment->keys + task->head, row, 0, start);
+            values->data[0] = at(segment->values + task->head, row, 0, start);
+            keys->runs = segment->runs ? (const int32_t *)at(segment->runs, row, task->head, start) : NULL;
+            keys->run_count = segment->run_count;
+        } else {
+            list_entries(keys->data + found, task, segment, segment->keys, start, here);
+            list_entries(values->data + found, task, segment, segment->values, start, here);
+        }
         if (is_packed) {
             list_entries(keys->scales + found, task, segment, segment->key_scales, start, here);
             list_entries(values->scales + found, task, segment, segment->value_scales, start, here);

@@ -118,7 +118,8 @@ static void run_tile(struct task *task, const struct region *region, i64 start, 
     struct source keys, values;
     locate(task, region, start, count, &keys, &values);
     if (is_sealed) memset(task->scores.data, 0, task->rows * task->scores.stride * sizeof(float));
-    multiply(task, &c->keys, task->scores, task->query, &keys);
+    if (is_sealed && c->transform) transform_scores(task, &keys);
+    else multiply(task, &c->keys, task->scores, task->query, &keys);
     for (i64 row = 0; row < task->rows; row++) {
         float *scores = task->scores.data + row * task->scores.stride;
         if (c->softcap) apply_softcap(scores, tokens, c->softcap);
@@ -127,5 +128,6 @@ static void run_tile(struct task *task, const struct region *region, i64 start, 
         else mask_columns(task, row, scores + skipped, column + skipped, tokens - skipped);
         soften(task, row, scores, tokens);
     }
-    multiply(task, &c->values, task->output, task->scores, &values);
+    if (is_sealed && c->transform) transform_values(task, &values);
+    else multiply(task, &c->values, task->output, task->scores, &values);
 }

@@ -1,6 +1,9 @@
 /* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Only widening loads and one fold need intrinsics. */
 #define vec NAME(vec)
 #define ivec NAME(ivec)
+#define uvec NAME(uvec)
+#define shift_right NAME(shift_right)
+#define four_totals NAME(four_totals)
 #define splat NAME(splat)
 #define choose NAME(choose)
 #define vmax NAME(vmax)
@@ -20,6 +23,7 @@
 
 typedef float vec __attribute__((vector_size(4 * WIDTH)));
 typedef int32_t ivec __attribute__((vector_size(4 * WIDTH)));
+typedef uint32_t uvec __attribute__((vector_size(4 * WIDTH)));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec which, vec yes, vec no) { return (vec)((which & (ivec)yes) | (~which & (ivec)no)); }
@@ -102,6 +106,24 @@ INLINE vec fold_tree(vec a, vec b, int is_root) {
 INLINE float total(vec x) {
     for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold_tree(x, x, lanes == 2);
     return x[0];
+}
+
+/* The totals of four vectors, in the first four lanes. */
+INLINE vec four_totals(vec a, vec b, vec c, vec d) {
+    vec x = fold_tree(fold_tree(a, b, 0), fold_tree(c, d, 0), 0);
+    for (int lanes = WIDTH / 4; lanes > 1; lanes /= 2) x = fold_tree(x, x, lanes == 2);
+    return x;
+}
+
+/* All lanes of `by` are equal. The wider sets shift fastest by a vector, and SSE2 only by a number. */
+INLINE ivec shift_right(ivec x, ivec by) {
+#if WIDTH == 16
+    return (ivec)_mm512_srlv_epi32((__m512i)x, (__m512i)by);
+#elif WIDTH == 8
+    return (ivec)_mm256_srlv_epi32((__m256i)x, (__m256i)by);
+#else
+    return x >> by[0];
+#endif
 }
 
 INLINE int any(ivec which) {

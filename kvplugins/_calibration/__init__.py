@@ -1,0 +1,1 @@
+"""Measures a model for the policies that need it, and finds the result again."""

@@ -1,0 +1,162 @@
+"""Runs a model on exact caches of ours, to write text and to take samples."""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._calibratable import Sample
+from .._errors import KVPluginsError
+from .._plan import LayerPlan, Plan
+from .._policy import Score
+from .._refusals import check_layer
+from .._view import View
+from ..hf import build
+from ..hf.cache import decoder_cache
+from ..hf.forward import continuation_logits
+from .measuring import measured_layers
+
+_CONTINUATION_TOKENS = 128
+_FLOAT16_LOSS_SCALES = (1024.0, 32.0, 1.0, 1 / 32)  # its gradients would underflow; tried until none overflows
+
+
+@dataclass(frozen=True, kw_only=True)
+class _QueryProbe(Score):
+    """A score that keeps every token, and notes the queries that it is shown."""
+
+    keep: float | None = 1.0
+    found: dict[int, Tensor] = field(default_factory=dict)
+    needs = ("queries",)
+
+    def observe(self, view: View) -> View:
+        assert view.queries is not None
+        self.found[view.layer.index] = _on_cpu(view.queries)
+        return view
+
+    def score(self, view: View) -> Tensor:
+        return view.positions.float()
+
+
+class Runner:
+    def __init__(self, model: Any) -> None:
+        self._model, self._plan = model, build.plan(model, "full")
+        self._layers = {layer.index for layer in measured_layers(self._plan.architecture)}
+        self._stepwise = any(layer.scan != "resumes" for layer in self._plan.architecture.layers)
+        self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
+        self.generator = torch.Generator().manual_seed(0)
+        """The only source of chance, so that a calibration can be repeated, and leaves torch's own alone."""
+
+    @torch.no_grad()
+    def write(self, openings: Sequence[Tensor], length: int, banned: Collection[int]) -> Tensor:
+        """`[openings, length]`: each opening, and what the model draws after it. Rows go in step, without padding."""
+        given = torch.full((len(openings), length), -1, device="cpu")
+        for row, ids in zip(given, openings):
+            row[: len(ids)] = ids
+        ids, cache = given[:, :1], build.build_cache(self._plan)
+        for column in given.unbind(1)[1:]:
+            logits = continuation_logits(self._model, cache, ids, 1, 1)[:, 0].float().cpu()
+            logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
+            ids = torch.cat([ids, torch.where(column >= 0, column, self._drawn(logits)).unsqueeze(1)], 1)
+        return ids
+
+    def samples(self, passage: Tensor, needs: Collection[str]) -> Iterator[Sample]:
+        """For each layer, one sample of the passage; or with gradients, one for each of several continuations."""
+        if "gradients" not in needs:
+            cache, queries = self._prefilled(passage), self._queries(passage, needs)
+            yield from self._samples(cache, queries)
+            return
+        span = min(_CONTINUATION_TOKENS, len(passage) // 4)
+        end = len(passage) - span
+        cache, queries = self._prefilled(passage[:end]), self._queries(passage[:end], needs)
+        for length in (end, end // 2):
+            if length < end and cache is decoder_cache(cache) and cache.can_crop(end - length):
+                cache.crop(length - end)
+            elif length < end:
+                cache = self._prefilled(passage[:length])
+            repeated = int(torch.randint(max(length - 2 * span, 1), (), generator=self.generator))
+            for start in (length, repeated):
+                ids = torch.cat([passage[:length], passage[start : start + span]])
+                gradients = self._gradients(cache, ids, span)
+                for sample, (of_keys, of_values) in zip(self._samples(cache, queries), gradients):
+                    yield replace(sample, key_gradients=of_keys, value_gradients=of_values, repeats=start != length)
+
+    @torch.no_grad()
+    def _prefilled(self, ids: Tensor, plan: Plan | None = None) -> Any:
+        cache = build.build_cache(plan or self._plan)
+        continuation_logits(self._model, cache, ids[None], len(ids), 1)
+        return cache
+
+    def _filled_layers(self, cache: Any) -> list[Any]:
+        """A looping model has several for one index."""
+        layers = getattr(decoder_cache(cache), "layers", ())
+        return [layer for layer in layers if layer.plan.layer.index in self._layers and layer.kv.seen]
+
+    def _samples(self, cache: Any, queries: dict[int, Tensor]) -> Iterator[Sample]:
+        for layer in self._filled_layers(cache):
+            keys, values = map(_on_cpu, layer.kv.read())
+            if not (keys.isfinite().all() and values.isfinite().all()):
+                raise _not_finite(f"keys or values in layer {layer.plan.layer.index}")
+            own = queries.get(layer.plan.layer.index)
+            own = None if own is None else own[:, : keys.shape[1]]
+            yield Sample(layer=layer.plan.layer, keys=keys, values=values, queries=own)
+
+    def _queries(self, ids: Tensor, needs: Collection[str]) -> dict[int, Tensor]:
+        probe = _QueryProbe()
+        if "queries" in needs:
+            self._prefilled(ids, replace(self._plan, layers=tuple(_probed(plan, probe) for plan in self._plan.layers)))
+        return probe.found
+
+    def _gradients(self, cache: Any, ids: Tensor, new: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """By the keys and values of each filled layer, for the last `new` tokens. The cache stays as it is."""
+        for scale in _FLOAT16_LOSS_SCALES if self._model.dtype == torch.float16 else (1.0,):
+            found = self._scaled_gradients(copy.deepcopy(cache), ids, new, scale)
+            if all(bool(x.isfinite().all()) for x in found):
+                return ((_on_cpu(a) / scale, _on_cpu(b) / scale) for a, b in zip(found[::2], found[1::2]))
+        raise _not_finite("gradients")
+
+    @torch.enable_grad()
+    def _scaled_gradients(self, cache: Any, ids: Tensor, new: int, scale: float) -> Sequence[Tensor]:
+        leaves = [x.requires_grad_() for layer in self._filled_layers(cache) for x in (layer.keys, layer.values)]
+        step = 1 if self._stepwise else new
+        ends = range(len(ids) - new + step, len(ids) + 1, step)
+        logits = [continuation_logits(self._model, cache, ids[None, :end], step, step)[0] for end in ends]
+        log_probabilities = torch.cat(logits).float().log_softmax(1)
+        labels = self._drawn(log_probabilities.detach().cpu()).to(log_probabilities.device)
+        likelihood = log_probabilities.gather(1, labels.unsqueeze(1)).sum() * scale
+        if not likelihood.requires_grad:
+            raise KVPluginsError("No gradient reaches this model's cache, and this calibration needs gradients.")
+        # Autograd computes only what leads to the leaves, so the weights get no gradients, whatever they require.
+        return torch.autograd.grad(likelihood, leaves, allow_unused=True, materialize_grads=True)
+
+    def _drawn(self, logits: Tensor) -> Tensor:
+        """A token for each row of `[rows, vocabulary]`. It is several times faster than `torch.multinomial`."""
+        totals = logits.softmax(1).cumsum(1)
+        if not bool(totals[:, -1].isfinite().all()):
+            raise _not_finite("logits")
+        chances = torch.rand(len(totals), 1, generator=self.generator, dtype=totals.dtype) * totals[:, -1:]
+        return torch.searchsorted(totals, chances, right=True)[:, 0].clamp_max(totals.shape[1] - 1)
+
+
+def _probed(plan: LayerPlan, probe: Score) -> LayerPlan:
+    """With the probe as its retention, if a score can have this layer's queries."""
+    layer = plan.layer
+    if plan.retention is None or layer.window is not None or layer.cross_attention or not layer.can_evict:
+        return plan
+    probed = replace(plan, retention=probe, peers=(layer.index,))
+    try:
+        check_layer(probed, {"retention": "calibrate"})
+    except KVPluginsError:
+        return plan
+    return probed
+
+
+def _on_cpu(x: Tensor) -> Tensor:
+    """The only row."""
+    return x.detach()[0].to("cpu", torch.float32)
+
+
+def _not_finite(what: str) -> KVPluginsError:
+    return KVPluginsError(f"The model's {what} are not finite. Load it in bfloat16 or float32 to calibrate it.")

@@ -1,0 +1,75 @@
+"""The calibration file, and the same fields within a session file. docs/calibration.md describes the format."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from .._calibration.value import Calibration, shared
+from .._errors import KVPluginsError
+from .._identity.likeness import Likeness
+from . import files
+
+_KIND = files.Kind(noun="calibration", version=1, fix="", mode=0o644)
+_INVALID = (LookupError, ValueError, TypeError, OverflowError, RecursionError)
+
+
+def to_fields(calibrations: Sequence[Calibration]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """Metadata and tensors."""
+    listing = [{"policy": x.policy, "version": x.version, "model": x.model} for x in calibrations]
+    tensors = {
+        f"calibration/{number}/{layer}/{name}": x
+        for number, calibration in enumerate(calibrations)
+        for layer, own in calibration.items()
+        for name, x in own.items()
+    }
+    return {"calibrations": json.dumps(listing, separators=(",", ":"))} if listing else {}, tensors
+
+
+def from_fields(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> tuple[Calibration, ...]:
+    """Invert `to_fields`."""
+    found = []
+    for number, entry in enumerate(json.loads(metadata.get("calibrations", "[]"))):
+        layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, x in files.under(f"calibration/{number}/", tensors).items():
+            layer, name = key.split("/", 1)
+            layers[int(layer)][name] = x
+        found.append(shared(str(entry["policy"]), int(entry["version"]), Likeness.from_json(entry["model"]), layers))
+    return tuple(found)
+
+
+def write(path: Path, calibrations: Sequence[Calibration]) -> None:
+    files.write(path, _KIND, *to_fields(calibrations))
+
+
+def read(path: Path) -> tuple[Calibration, ...]:
+    metadata, tensors = files.read(path, _KIND)
+    try:
+        return from_fields(metadata, tensors)
+    except _INVALID as error:
+        raise _invalid(path, error) from error
+
+
+def read_model(path: Path) -> Likeness:
+    """The model that a file says it is for, from its header alone."""
+    metadata = files.read_metadata(path, _KIND)
+    try:
+        return Likeness.from_json(json.loads(metadata["calibrations"])[0]["model"])
+    except _INVALID as error:
+        raise _invalid(path, error) from error
+
+
+def check_replaceable(path: Path) -> None:
+    """A slip of the hand must not cost a model its weights, so only a file that is named or marked as ours goes."""
+    if os.path.isfile(path) and os.path.getsize(path) and not path.name.startswith(_KIND.format):
+        try:
+            files.read_metadata(path, _KIND)
+        except KVPluginsError as error:
+            raise KVPluginsError(f"{error} It is left as it is. Delete it first, or name another output.") from error
+
+
+def _invalid(path: Path, error: Exception) -> KVPluginsError:
+    return KVPluginsError(f"{os.fspath(path)!r} is not a valid calibration file: {error!r}.")

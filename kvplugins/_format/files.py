@@ -1,0 +1,142 @@
+"""Writes and reads our safetensors files, which have a format, a version and a checksum."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save, save_file
+from torch import Tensor
+
+from .._errors import KVPluginsError
+from .._identity.digests import digest
+from . import paths
+
+
+class Kind(NamedTuple):
+    noun: str
+    """What errors call such a file. Its `format` is `kvplugins-<noun>`."""
+    version: int
+    """The newest."""
+    fix: str
+    """What to do about a damaged one."""
+    mode: int
+    """Who may read it."""
+
+    @property
+    def format(self) -> str:
+        return f"kvplugins-{self.noun}"
+
+
+def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    names = sorted(tensors)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        digests = pool.map(digest, [tensors[name] for name in names])
+        listing = [[name, str(tensors[name].dtype), list(tensors[name].shape), d] for name, d in zip(names, digests)]
+    fields = sorted([name, value] for name, value in metadata.items() if name != "checksum")
+    return hashlib.sha256(json.dumps([fields, listing], separators=(",", ":")).encode()).hexdigest()
+
+
+def write(path: Path, kind: Kind, fields: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
+    """Atomically."""
+    separate = _separate(tensors)
+    metadata = {"format": kind.format, "version": str(kind.version), **fields}
+    metadata["checksum"] = checksum(metadata, separate)
+    try:
+        with paths.replacing(path, kind.mode) as draft:
+            if paths.is_utf8(draft):
+                save_file(separate, draft, metadata)
+            else:
+                draft.write_bytes(save(separate, metadata))
+    except (OSError, SafetensorError) as error:
+        raise KVPluginsError(
+            f"Cannot save the {kind.noun} to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room."
+        ) from error
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors needs them: dense, on the CPU, and each the whole of a storage of its own."""
+    separate, addresses = {}, set()
+    for name, x in tensors.items():
+        storage = x.untyped_storage()
+        is_whole = x.is_contiguous() and x.nbytes == storage.nbytes() and storage.data_ptr() not in addresses
+        addresses.add(storage.data_ptr())
+        separate[name] = x.detach().to("cpu", copy=not is_whole, memory_format=torch.contiguous_format)
+    return separate
+
+
+def read(path: Path, kind: Kind) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The metadata and the tensors, which are as they were written."""
+    with _opened(path, kind) as opened:
+        metadata, tensors = opened.metadata(), {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    if metadata.get("checksum") != checksum(metadata, tensors):
+        raise KVPluginsError(f"{os.fspath(path)!r} was altered or corrupted: its checksum does not match.{kind.fix}")
+    return metadata, tensors
+
+
+def read_metadata(path: Path, kind: Kind) -> dict[str, str]:
+    """Without a look at the checksum."""
+    with _opened(path, kind) as opened:
+        return opened.metadata()
+
+
+@contextmanager
+def _opened(path: Path, kind: Kind) -> Iterator[Any]:
+    name = repr(os.fspath(path))
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise KVPluginsError(f"There is no {kind.noun} file at {name}: it is not a regular file.")
+        # safetensors would report any file that it may not read as missing.
+        with (
+            path.open("rb") as file,
+            safe_open(path if paths.is_utf8(path) else f"/dev/fd/{file.fileno()}", "pt") as opened,
+        ):
+            _check_format(name, kind, opened.metadata() or {})
+            yield opened
+    except FileNotFoundError as error:
+        raise KVPluginsError(f"There is no {kind.noun} file at {name}.") from error
+    except OSError as error:
+        raise KVPluginsError(
+            f"Cannot read the {kind.noun} file {name}: {error}. Check its path and permissions."
+        ) from error
+    except (SafetensorError, RuntimeError, ValueError) as error:
+        raise KVPluginsError(f"{name} {_diagnose(path, kind)}.{kind.fix} ({error})") from error
+
+
+def _check_format(name: str, kind: Kind, metadata: Mapping[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != kind.format or not (version.isascii() and version.isdigit()):
+        raise KVPluginsError(
+            f"{name} is a safetensors file, but not a kvplugins {kind.noun}, or its header was altered."
+        )
+    if int(version) > kind.version:
+        raise KVPluginsError(
+            f"{name} has the newer format version {version}; this reads up to {kind.version}. Upgrade kvplugins."
+        )
+
+
+def _diagnose(source: Path, kind: Kind) -> str:
+    """Why safetensors could not open a file: it starts with the length of a JSON header, which lists the tensors."""
+    size = source.stat().st_size
+    with source.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        header = opened.read(min(max(length, 1), size))
+    if header and not header.startswith(b"{"):
+        return f"is not a {kind.noun} file"
+    try:
+        needed = max(entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__") + 0
+    except (ValueError, LookupError, TypeError, RecursionError):
+        needed = 0
+    return "is truncated" if size < 8 + length + needed else "was altered or corrupted"
+
+
+def under(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those whose names start with `folder`, by the rest of their names."""
+    return {name.removeprefix(folder): x for name, x in tensors.items() if name.startswith(folder)}

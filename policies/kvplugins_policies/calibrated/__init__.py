@@ -1,0 +1,85 @@
+"""A transform codec that is fitted to the model, and attended packed. docs/calibration.md explains it.
+
+KVTC (Staniszewski and Łańcucki, 2025, arXiv 2511.01815) stores caches by a related transform. The codes are those of
+trellis-coded quantization (Marcellin and Fischer, 1990).
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+import kvplugins
+
+from .. import kernels
+from ..kernels import transform
+from ..kivi import MAX_EXACT_FIRST
+from . import encoding, statistics, tables
+
+
+@dataclass(frozen=True)
+class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
+    """Keys and values at a mean of `bits` a number, spent where they matter. Needs `kvplugins calibrate` once."""
+
+    bits: float = 2
+    residual: int = 64
+    exact_first: int = 4
+
+    block_tokens = transform.BLOCK
+    needs_positions = True
+    calibration_needs = ("gradients",)
+    examples = ({}, {"bits": 4.5, "residual": 0, "exact_first": 0})
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.bits <= 6:
+            raise ValueError(f"bits must be from 1 to 6, not {self.bits}.")
+        if self.residual < 0:
+            raise ValueError(f"residual must not be negative, but is {self.residual}.")
+        if not 0 <= self.exact_first <= MAX_EXACT_FIRST:
+            raise ValueError(f"exact_first must be from 0 to {MAX_EXACT_FIRST}, not {self.exact_first}.")
+
+    @property
+    def tolerance(self) -> float:
+        """On noise, with heads of 16 or more. A real model's errors are put where it does not look, and are larger."""
+        return min(2.6 * 0.55**self.bits, 1.0)
+
+    @classmethod
+    def measure(cls, sample: kvplugins.Sample) -> dict[str, Tensor]:
+        return statistics.measure(sample)
+
+    @classmethod
+    def conclude(cls, sums: Mapping[str, Tensor], layer: kvplugins.Layer) -> dict[str, Tensor]:
+        return statistics.conclude(sums, layer)
+
+    def encode(self, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
+        return encoding.encode(x, site, self._coder(site, x))
+
+    def decode(self, parts: dict[str, Tensor], site: kvplugins.Site) -> Tensor:
+        return transform.decode(parts, self._coder(site, parts["header"]), site.dtype)
+
+    def attend(self, attention: kvplugins.Attention) -> Tensor | None:
+        layer, device = attention.keys.site.layer, attention.query.device
+        return kernels.attend(attention, tables.transform_of(self.calibration, self.bits, layer, device))
+
+    def understands(self, layer: kvplugins.Layer) -> Collection[str]:
+        return [field for field in kernels.understands(layer) if field != "starts"]
+
+    def remark(self, layer: kvplugins.Layer) -> str | None:
+        unknown_rotation = "cannot undo this layer's rotation, so its keys lose more" if layer.rotation is None else None
+        return "; ".join(filter(None, [unknown_rotation, kernels.obstacle(layer, None)])) or None
+
+    @classmethod
+    def status(cls) -> str:
+        return kernels.status()
+
+    def _coder(self, site: kvplugins.Site, x: Tensor) -> transform.Coder:
+        """For `x`, which is `[batch, heads, ...]`."""
+        both = tables.transform_of(self.calibration, self.bits, site.layer, x.device)
+        coder = both.keys if site.role == "keys" else both.values
+        heads, dim, _ = coder.basis.shape
+        if (x.shape[1], site.width) != (heads, dim):
+            raise kvplugins.KVPluginsError(
+                f"Layer {site.layer.index} was calibrated on {site.role} of {heads} heads of {dim}, but got "
+                f"{x.shape[1]} of {site.width}. Use the cache with the model that it was made for."
+            )
+        return coder

@@ -1,0 +1,100 @@
+"""The blocks of `calibrated`: their layout, which all kernels share, and their decoding in plain torch.
+
+A block has 128 tokens. A token is its coordinates times its head's basis; a key is then turned to its position.
+
+    codes@<head>   uint8 [bytes, 128]   each coordinate's level, from -1 to 1; see `trellis`
+    header         int16 [dim + 2]      for each coordinate: 3 bits of width, 6 of scale, 6 of mean, and the mean's sign;
+                                        then two bfloat16 numbers, `share` and `top`
+    runs           int32 [8 or 128]     keys that turn: from token `run % 128` on, a position is `token + run // 128`
+
+    coordinate = share * the calibration's mean + top * (mean + scale * level)
+
+Scale and mean are notches: notch `n` stands for 2**(-n / 4). For a mean, the lowest notch stands for 0.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import trellis
+from .turning import Turning
+
+BLOCK = 128
+MAX_WIDTH = 7
+RUNS = 8
+"""In a block, unless a score has chosen its tokens. Then each may need its own."""
+NOTCHES_PER_OCTAVE = 4
+LOWEST_NOTCH = 63
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Coder:
+    """What the blocks of a layer's keys, or of its values, are relative to."""
+
+    basis: Tensor
+    """float32 `[heads, dim, dim]`: a row for each coordinate."""
+    mean: Tensor
+    """float32 `[heads, dim]`, in coordinates."""
+    head_bytes: tuple[int, ...]
+    turning: Turning | None
+
+    @cached_property
+    def analysis(self) -> Tensor:
+        """`[heads, dim, dim]`: this times a token, as a column, gives its coordinates."""
+        return torch.linalg.inv(self.basis.cpu().double()).mT.float().contiguous().to(self.basis.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    keys: Coder
+    values: Coder
+
+    group_size = BLOCK
+
+
+def header_length(dim: int) -> int:
+    return dim + 2
+
+
+def magnitude_of(notches: Tensor) -> Tensor:
+    return torch.exp2(notches / -NOTCHES_PER_OCTAVE)
+
+
+def mean_of(notches: Tensor, is_negative: Tensor) -> Tensor:
+    magnitudes = magnitude_of(notches).masked_fill(notches == LOWEST_NOTCH, 0)
+    return torch.where(is_negative, -magnitudes, magnitudes)
+
+
+def header_of(
+    widths: Tensor, scale_notches: Tensor, mean_notches: Tensor, is_negative: Tensor, share: Tensor, top: Tensor
+) -> Tensor:
+    fields = widths | scale_notches.long() << 3 | mean_notches.long() << 9 | is_negative.long() << 15
+    return torch.cat([fields.to(torch.int16), share.view(torch.int16), top.view(torch.int16)], -1)
+
+
+def positions_of(runs: Tensor) -> Tensor:
+    """int64 `[..., 128]` for `[..., runs]`."""
+    runs, tokens = runs.long(), torch.arange(BLOCK, device=runs.device)
+    latest = torch.searchsorted(runs % BLOCK, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
+    return tokens + (runs // BLOCK).gather(-1, latest.clamp_min(0))
+
+
+def decode(parts: Mapping[str, Tensor], coder: Coder, dtype: torch.dtype) -> Tensor:
+    """float32 `[batch, heads, blocks, 128, dim]`, finite in `dtype` if the tokens were."""
+    fields = parts["header"][..., :-2].long()
+    share, top = parts["header"][..., -2:].view(torch.bfloat16).float().split(1, -1)
+    scales = top * magnitude_of(fields >> 3 & LOWEST_NOTCH)
+    means = share * coder.mean.unsqueeze(1) + top * mean_of(fields >> 9 & LOWEST_NOTCH, fields < 0)
+    most = max(coder.head_bytes)
+    codes = [pad(parts[f"codes@{head}"], (0, 0, 0, most - count)) for head, count in enumerate(coder.head_bytes)]
+    with torch.autocast(fields.device.type, enabled=False):
+        levels = trellis.levels(torch.cat(codes, 1), fields & MAX_WIDTH)
+        channels = coder.basis.mT.unsqueeze(1) @ levels.mul_(scales.unsqueeze(-1)).add_(means.unsqueeze(-1))
+    if coder.turning:
+        channels = coder.turning.turned(channels, positions_of(parts["runs"]))
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return channels.clamp_(-largest, largest).mT

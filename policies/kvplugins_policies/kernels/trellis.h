@@ -1,0 +1,103 @@
+/* `trellis.levels` and `trellis.search`, on WIDTH tokens at a time. */
+#define level_of NAME(level_of)
+#define widen_codes NAME(widen_codes)
+#define unpack_strip NAME(unpack_strip)
+#define nearest_index NAME(nearest_index)
+#define search_block NAME(search_block)
+
+INLINE vec level_of(vec t, float scale) { return t * (scale * (4.f / 7) + scale * (3.f / 7) * (t * t)); }
+
+/* Each byte of each token with the next one above it, all shifted up by one bit: a code lies within one such window. */
+INLINE void widen_codes(ivec *windows, const uint8_t *codes, i64 bytes) {
+    for (i64 row = 0; row < bytes; row++, codes += BLOCK) {
+        const uint8_t *next = row + 1 < bytes ? codes + BLOCK : codes; /* no code reaches past the last byte */
+        __builtin_prefetch(codes + bytes * BLOCK), __builtin_prefetch(codes + bytes * BLOCK + 64);
+        UNROLLED for (int t = 0; t < BLOCK; t += WIDTH)
+            *windows++ = load_bytes(codes + t, WIDTH) << 1 | load_bytes(next + t, WIDTH) << 9;
+    }
+}
+
+/* out[i][t] = the scaled level of coded coordinate i, for the STRIP tokens from `token` on. */
+INLINE void unpack_strip(struct matrix out, const ivec *windows, const struct block *block, i64 token) {
+    ivec last[STRIP / WIDTH] = {0}, before_last[STRIP / WIDTH] = {0}; /* low bits, each times two */
+    for (i64 i = 0; i < block->count; i++) {
+        const struct coded c = block->coded[i];
+        const ivec *window = windows + (c.byte * BLOCK + token) / WIDTH, shift = c.shift - (ivec){0};
+        UNROLLED for (int v = 0; v < STRIP / WIDTH; v++) {
+            const ivec twice = shift_right(window[v], shift) & c.mask, index = (twice ^ before_last[v]) | last[v] >> 1;
+            before_last[v] = last[v], last[v] = twice & 2;
+            const vec t = __builtin_convertvector(index, vec) * c.step - 1;
+            store(out.data + i * out.stride + v * WIDTH, t * (c.linear + c.cubic * (t * t)));
+        }
+    }
+}
+
+/* The index that is nearest to `place` among those with this remainder of 4. */
+INLINE vec nearest_index(vec place, vec remainder, float middle) {
+    return code_for((place - remainder) * 0.25f, (middle - 1.5f) / 2) * 4 + remainder;
+}
+
+static int search_block(const void *shared, i64 block) {
+    const struct search *job = shared;
+    const i64 dim = job->dim;
+    const float *input = job->input + block * dim * BLOCK, *scales = job->scales + block * dim;
+    const i64 *widths = job->widths + block * dim;
+    uint8_t *codes = job->codes + block * job->bytes * BLOCK;
+    float *memory = zeroed((3 * dim + job->bytes + 1) * WIDTH);
+    if (!memory) return 1;
+    vec *places = (vec *)memory, *matches = places + dim;
+    ivec *came_from_high = (ivec *)(matches + dim), *packed = came_from_high + dim;
+
+    for (i64 token = 0; token < BLOCK; token += WIDTH) {
+        vec costs[4] = {{0}, splat(INFINITY), splat(INFINITY), splat(INFINITY)};
+        i64 offset = 0;
+        for (i64 c = 0; c < dim; c++) {
+            if (!widths[c]) continue;
+            offset += widths[c];
+            const float middle = (1 << widths[c]) - 0.5f, scale = scales[c];
+            const vec x = load(input, c * BLOCK + token, WIDTH, FLOAT32), y = clamp(x * (1 / scale), -1, 1);
+            vec t = 7 * y / (4 + 3 * vmax(y, -y)), errors[4], next[4];
+            UNROLLED for (int round = 0; round < 2; round++) t -= (level_of(t, 1) - y) / (4.f / 7 + 9.f / 7 * t * t);
+            places[c] = (t + 1) * middle;
+            UNROLLED for (int r = 0; r < 4; r++) {
+                const vec error = level_of(nearest_index(places[c], splat(r), middle) * (1 / middle) - 1, scale) - x;
+                errors[r] = error * error;
+            }
+            came_from_high[c] = (ivec){0};
+            UNROLLED for (int state = 0; state < 4; state++) {
+                const int remainder = (state & 1) << 1 | state >> 1;
+                const vec low = costs[state >> 1] + errors[remainder], high = costs[2 + (state >> 1)] + errors[remainder ^ 2];
+                came_from_high[c] |= (high < low) & 1 << state;
+                next[state] = vmin(high, low);
+            }
+            memcpy(costs, next, sizeof costs);
+        }
+
+        ivec state = {0};
+        UNROLLED for (int other = 1; other < 4; other++) {
+            const ivec is_better = costs[other] < costs[0];
+            state = (is_better & other) | (~is_better & state), costs[0] = vmin(costs[other], costs[0]);
+        }
+        memset(packed, 0, (job->bytes + 1) * sizeof *packed);
+        for (i64 c = dim - 1; c >= 0; c--) {
+            if (!widths[c]) continue;
+            offset -= widths[c];
+            const float middle = (1 << widths[c]) - 0.5f;
+            const ivec high = came_from_high[c] >> state & 1, remainder = ((state ^ high) & 1) << 1 | state >> 1;
+            const vec index = nearest_index(places[c], __builtin_convertvector(remainder, vec), middle);
+            const ivec code = (__builtin_convertvector(index, ivec) >> 1 ^ high) << (int)(offset % 8);
+            packed[offset / 8] |= code & 0xff, packed[offset / 8 + 1] |= code >> 8;
+            matches[c] += level_of(index * (1 / middle) - 1, 1) * load(input, c * BLOCK + token, WIDTH, FLOAT32);
+            state = state >> 1 | high << 1;
+        }
+        for (i64 row = 0; row < job->bytes; row++)
+            for (int lane = 0; lane < WIDTH; lane++) codes[row * BLOCK + token + lane] = packed[row][lane];
+    }
+    for (i64 c = 0; c < dim; c++) job->matches[block * dim + c] = total(matches[c]);
+    free(memory);
+    return 0;
+}
+
+static int NAME(search)(const struct search *job) {
+    return for_each(job->pool, job->blocks > 1, (struct loop){search_block, job, job->blocks});
+}
