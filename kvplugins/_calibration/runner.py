@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,7 +45,7 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self._model, self._plan = model, build.plan(model, "full")
         self._layers = {layer.index for layer in measured_layers(self._plan.architecture)}
-        self._stepwise = any(layer.scan != "resumes" for layer in self._plan.architecture.layers)
+        self._scans = {layer.scan for layer in self._plan.architecture.layers}
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
         self.generator = torch.Generator().manual_seed(0)
         """The only source of chance, so that a calibration can be repeated, and leaves torch's own alone."""
@@ -120,16 +121,18 @@ class Runner:
     @torch.enable_grad()
     def _scaled_gradients(self, cache: Any, ids: Tensor, new: int, scale: float) -> Sequence[Tensor]:
         leaves = [x.requires_grad_() for layer in self._filled_layers(cache) for x in (layer.keys, layer.values)]
-        step = 1 if self._stepwise else new
+        step = 1 if "restarts" in self._scans else new
         ends = range(len(ids) - new + step, len(ids) + 1, step)
-        logits = [continuation_logits(self._model, cache, ids[None, :end], step, step)[0] for end in ends]
-        log_probabilities = torch.cat(logits).float().log_softmax(1)
-        labels = self._drawn(log_probabilities.detach().cpu()).to(log_probabilities.device)
-        likelihood = log_probabilities.gather(1, labels.unsqueeze(1)).sum() * scale
-        if not likelihood.requires_grad:
-            raise KVPluginsError("No gradient reaches this model's cache, and this calibration needs gradients.")
-        # Autograd computes only what leads to the leaves, so the weights get no gradients, whatever they require.
-        return torch.autograd.grad(likelihood, leaves, allow_unused=True, materialize_grads=True)
+        # A recurrent layer that goes token by token writes over its state, which the backward pass still needs.
+        with torch.autograd.graph.allow_mutation_on_saved_tensors() if self._scans - {"resumes"} else nullcontext():
+            logits = [continuation_logits(self._model, cache, ids[None, :end], step, step)[0] for end in ends]
+            log_probabilities = torch.cat(logits).float().log_softmax(1)
+            labels = self._drawn(log_probabilities.detach().cpu()).to(log_probabilities.device)
+            likelihood = log_probabilities.gather(1, labels.unsqueeze(1)).sum() * scale
+            if not likelihood.requires_grad:
+                raise KVPluginsError("No gradient reaches this model's cache, and this calibration needs gradients.")
+            # Autograd computes only what leads to the leaves, so the weights get no gradients, whatever they require.
+            return torch.autograd.grad(likelihood, leaves, allow_unused=True, materialize_grads=True)
 
     def _drawn(self, logits: Tensor) -> Tensor:
         """A token for each row of `[rows, vocabulary]`. It is several times faster than `torch.multinomial`."""

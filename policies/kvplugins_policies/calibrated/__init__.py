@@ -12,7 +12,7 @@ from torch import Tensor
 import kvplugins
 
 from .. import kernels
-from ..kernels import transform
+from ..kernels import transform, turning
 from ..kivi import MAX_EXACT_FIRST
 from . import encoding, statistics, tables
 
@@ -25,7 +25,7 @@ class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
     residual: int = 64
     exact_first: int = 4
 
-    block_tokens = transform.BLOCK
+    block_tokens = turning.BLOCK
     needs_positions = True
     calibration_needs = ("gradients",)
     examples = ({}, {"bits": 4.5, "residual": 0, "exact_first": 0})

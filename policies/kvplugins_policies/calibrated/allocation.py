@@ -10,7 +10,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..kernels.transform import BLOCK, MAX_WIDTH, RUNS, header_length
+from ..kernels.transform import MAX_WIDTH, RUNS, header_length
+from ..kernels.turning import BLOCK
 
 ERRORS = (1.0, 0.33, 0.093, 0.0255, 0.007, 0.0019, 0.0005, 0.00014)
 """The share of a coordinate's variance that is lost with 0 to 7 bits."""

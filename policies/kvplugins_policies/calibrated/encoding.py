@@ -9,7 +9,8 @@ import kvplugins
 
 from .. import kernels
 from ..kernels import transform
-from ..kernels.transform import BLOCK, LOWEST_NOTCH, NOTCHES_PER_OCTAVE, RUNS, Coder
+from ..kernels.transform import LOWEST_NOTCH, NOTCHES_PER_OCTAVE, RUNS, Coder
+from ..kernels.turning import BLOCK
 from . import allocation
 
 # By width: the largest level of a Gaussian coordinate, in standard deviations; and how far it follows the block's
@@ -27,7 +28,8 @@ def encode(x: Tensor, site: kvplugins.Site, coder: Coder) -> dict[str, Tensor]:
         parts, channels = {}, x.float().mT
         if coder.turning:
             parts["runs"] = _runs(site.positions, BLOCK if site.scattered else RUNS)
-            channels = coder.turning.turned(channels, -transform.positions_of(parts["runs"]))
+            positions, slow_positions = transform.positions_of(parts["runs"])
+            channels = coder.turning.turned(channels, -positions, -slow_positions)
         parts["header"], codes = _quantized(coder.analysis.unsqueeze(1) @ channels, site.positions >= 0, coder)
     return parts | {f"codes@{head}": codes[:, head : head + 1, :, :n] for head, n in enumerate(coder.head_bytes)}
 
@@ -58,7 +60,7 @@ def _quantized(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Te
     share = ((means * usual).sum(3, keepdim=True) / usual.square().sum(2, keepdim=True).clamp_min(_TINY)).bfloat16()
     expected = share.float() * usual
 
-    largest = coordinates.abs().amax(4) + expected.abs()
+    largest = _largest(coordinates) + expected.abs()
     top = (2 * largest.amax(3, keepdim=True)).clamp_min(_TINY).bfloat16()
     own = (means - expected) / top  # from here on, all is in units of the top
     mean_notches = _notches(own.abs()).round()
@@ -68,7 +70,7 @@ def _quantized(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Te
     energy = torch.linalg.vector_norm(centred, dim=4).square()
     bits = 8 * torch.tensor(coder.head_bytes, device=centred.device).view(-1, 1, 1)
     widths = allocation.widths(energy, bits)
-    notches = _scale_notches((energy / count).sqrt(), centred.abs().amax(4), widths)
+    notches = _scale_notches((energy / count).sqrt(), _largest(centred), widths)
     scales = transform.magnitude_of(notches)
     codes, matches = kernels.search(centred, scales, widths, max(coder.head_bytes))
 
@@ -76,6 +78,10 @@ def _quantized(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Te
     # shrinking does not, so the scale becomes the one that is right on average.
     notches = torch.where(matches > 0, _notches(energy / matches).round(), notches)
     return transform.header_of(widths, notches, mean_notches, own < 0, share, top), codes
+
+
+def _largest(x: Tensor) -> Tensor:
+    return torch.maximum(x.amax(-1), -x.amin(-1))
 
 
 def _notches(magnitudes: Tensor) -> Tensor:

@@ -16,12 +16,16 @@ from torch import Tensor
 
 import kvplugins
 
+from ..kernels.turning import BLOCK, turning_of
+
 # Neither the first tokens nor the latest are ever encoded, and they draw much of the attention.
 _FIRST, _LATEST = 4, 64
 # The Fisher matrix comes from few tokens, so each direction gets this share of the mean weight on top.
 _DAMPING = 0.4
 # A head that is idle on this text may be busy on another, so importance counts only to this power.
 _TEMPERING = 0.6
+# The Fisher matrix treats tokens one by one, but what values lose adds up over many. Keys also cost more to rebuild.
+_WEIGHTS = {"keys": 1.0, "values": 2.0}
 _TINY = 1e-30
 
 
@@ -29,8 +33,10 @@ def measure(sample: kvplugins.Sample) -> dict[str, Tensor]:
     assert sample.key_gradients is not None and sample.value_gradients is not None
     tokens = sample.keys.shape[1]
     keys, key_gradients = sample.keys, sample.key_gradients
-    if rotation := sample.layer.rotation:
-        keys, key_gradients = (rotation.shift(x, -torch.arange(tokens)) for x in (keys, key_gradients))
+    if turning := turning_of(sample.layer.rotation, keys.device):
+        positions = torch.arange(tokens, device=keys.device)
+        middles = positions // BLOCK * BLOCK + BLOCK // 2
+        keys, key_gradients = (turning.turned(x.mT, -positions, -middles).mT for x in (keys, key_gradients))
     first, end = min(_FIRST, tokens // 4), tokens - min(_LATEST, tokens // 4)
     sums = {"tokens": torch.tensor(tokens - first)}
     for role, x, gradients in (("keys", keys, key_gradients), ("values", sample.values, sample.value_gradients)):
@@ -46,7 +52,7 @@ def conclude(sums: Mapping[str, Tensor], layer: kvplugins.Layer) -> dict[str, Te
         mean = (sums[f"{role}.sum"] / sums["tokens"]).unsqueeze(1)
         covariance = sums[f"{role}.products"] / sums["tokens"] - mean.mT @ mean
         analysis, worth = _components(covariance, sums[f"{role}.fisher"] / sums["tokens"])
-        tensors = {"basis": torch.linalg.inv(analysis), "mean": (mean @ analysis)[:, 0], "worth": worth}
+        tensors = {"basis": torch.linalg.inv(analysis), "mean": (mean @ analysis)[:, 0], "worth": worth * _WEIGHTS[role]}
         found |= {f"{role}.{name}": x.float() for name, x in tensors.items()}
     return found
 

@@ -8,7 +8,7 @@ import torch
 import kvplugins
 
 from ..kernels.transform import Coder, Transform
-from ..kernels.turning import Turning, turning_of
+from ..kernels.turning import turning_of
 from .allocation import ROLES, Calibration, head_bytes
 
 
@@ -34,14 +34,12 @@ def transform_of(calibration: Calibration, bits: float, layer: kvplugins.Layer, 
         with torch.inference_mode(False), torch.no_grad():
             if bits not in tables.head_bytes:
                 tables.head_bytes[bits] = head_bytes(calibration, bits)
-            turning = turning_of(layer.rotation, device) if layer.rotation and layer.rotation.frequencies else None
-            turnings: dict[str, Turning | None] = {"keys": turning, "values": None}
             keys, values = (
                 Coder(
                     basis=calibration[layer.index][f"{role}.basis"].to(device),
                     mean=calibration[layer.index][f"{role}.mean"].to(device),
                     head_bytes=tables.head_bytes[bits][layer.index, role],
-                    turning=turnings[role],
+                    turning=turning_of(layer.rotation, device) if role == "keys" else None,
                 )
                 for role in ROLES
             )

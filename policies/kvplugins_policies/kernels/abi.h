@@ -32,10 +32,9 @@ struct side { i64 dim, bits, format; };
 struct coder { const float *basis, *mean; const i64 *bytes; };
 struct transform {
     struct coder keys, values;
-    i64 most_bytes, pairs;
-    const i64 *channels;
+    i64 most_bytes, pairs, fast_pairs;
+    const i64 *channels; /* in the order of the columns of `keys.basis`: pair after pair, then those that do not turn */
     const uint32_t *rates;
-    const float *turning_basis; /* `[heads, dim, channels that turn]`: those columns of the keys' basis, as pairs */
     const float *within_block;
 };
 

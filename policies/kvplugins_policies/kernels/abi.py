@@ -50,8 +50,8 @@ class Coder(Structure):
 class Transform(Structure):
     _fields_ = (
         *_fields(Coder, "keys values"),
-        *_fields(c_int64, "most_bytes pairs"),
-        *_fields(c_void_p, "channels rates turning_basis within_block"),
+        *_fields(c_int64, "most_bytes pairs fast_pairs"),
+        *_fields(c_void_p, "channels rates within_block"),
     )
 
 

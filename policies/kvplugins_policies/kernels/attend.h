@@ -81,6 +81,8 @@ static int NAME(attend)(const struct call *c) {
     job.tiles = job.sealed_end + pieces(c->exact.entries, TILE);
     /* Split each head's tiles until the threads get equal shares. */
     while (heads * job.splits % threads && heads * job.splits < 8 * threads && 2 * job.splits < job.tiles) job.splits++;
+    /* Under a transform, heads differ in their work, so threads need more and smaller shares. */
+    while (c->transform && threads > 1 && heads * job.splits < 6 * threads && 8 * job.splits < job.tiles) job.splits++;
 
     job.result_size = rows * padded(c->values.dim) + 2 * padded(rows);
     job.results = zeroed(heads * job.splits * job.result_size);

@@ -7,12 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from . import abi
 from .transform import Coder, Transform
-
-_CHANNELS = 4  # as in block.h
 
 
 class _Described(NamedTuple):
@@ -36,17 +33,21 @@ def _described(transform: Transform) -> _Described:
         tensors.append(x.contiguous())
         return tensors[-1].data_ptr()
 
-    def coder(of: Coder) -> abi.Coder:
-        return abi.Coder(held(of.basis), held(of.mean), held(torch.tensor(of.head_bytes, device="cpu")))
+    def coder(of: Coder, basis: Tensor) -> abi.Coder:
+        return abi.Coder(held(basis), held(of.mean), held(torch.tensor(of.head_bytes, device="cpu")))
 
-    keys, values = transform.keys, transform.values
-    struct = abi.Transform(keys=coder(keys), values=coder(values), most_bytes=max(keys.head_bytes + values.head_bytes))
-    if turning := keys.turning:
-        struct.pairs = len(turning.rates)
-        spare = -2 * struct.pairs % _CHANNELS
-        struct.channels, struct.rates = held(turning.channels), held(turning.rates.to(torch.int32))
-        struct.turning_basis = held(pad(keys.basis[..., turning.channels.flatten()], (0, spare)))
-        struct.within_block = held(pad(turning.within_block, (0, 0, 0, 0, 0, spare // 2)) if spare else turning.within_block)
+    keys, values, turning = transform.keys, transform.values, transform.keys.turning
+    paired = turning.channels.flatten().tolist() if turning else []
+    channels = torch.tensor([*paired, *sorted(set(range(keys.basis.shape[2])) - set(paired))], device="cpu")
+    struct = abi.Transform(
+        keys=coder(keys, keys.basis[..., channels] if turning else keys.basis),
+        values=coder(values, values.basis),
+        most_bytes=max(keys.head_bytes + values.head_bytes),
+        channels=held(channels),
+    )
+    if turning:
+        struct.pairs, struct.fast_pairs = len(turning.rates), turning.fast_pairs
+        struct.rates, struct.within_block = held(turning.rates.to(torch.int32)), held(turning.within_block)
     return _Described(struct, tensors)
 
 

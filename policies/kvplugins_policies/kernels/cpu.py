@@ -16,7 +16,8 @@ from . import abi, coders, regions
 from .abi import FORMATS, MASK_FORMATS
 from .layout import Packing, block_shapes, broadcast, checked_form
 from .reference import REFIT_ROUNDS
-from .transform import BLOCK, MAX_WIDTH, Transform
+from .turning import BLOCK
+from .transform import MAX_WIDTH, Transform
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 import kvplugins
 
-from .transform import BLOCK, Transform, header_length
+from .turning import BLOCK
+from .transform import Transform, header_length
 
 BITS = (2, 4, 8)
 
@@ -104,6 +105,8 @@ def _check_transform(transform: Transform, form: Form) -> None:
     for coder, dim in ((transform.keys, form.key_dim), (transform.values, form.value_dim)):
         _expect(coder.basis, (form.heads, dim, dim), torch.float32)
         _expect(coder.mean, (form.heads, dim), torch.float32)
+        if len(coder.head_bytes) != form.heads or min(coder.head_bytes) < 1:
+            raise kvplugins.KVPluginsError("The attention kernel needs at least one byte of codes for each head.")
 
 
 def _check_transformed(segment: kvplugins.Segment, transform: Transform, outer: tuple[int, int, int]) -> None:

@@ -15,6 +15,7 @@
 #ifndef UNROLLED /* sanitizer builds turn it off, to compile quickly */
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
+#define TWICE_UNROLLED _Pragma("GCC unroll 2")
 #define JOIN_(name, width) name##_##width
 #define JOIN(name, width) JOIN_(name, width)
 #define NAME(name) JOIN(name, WIDTH)
@@ -97,9 +98,11 @@ int kv_search(const struct search *job, int level) { return FOR_LEVEL(level, sea
 #else
 #include "vector.h"
 
+#include "halves.h"
 #include "multiply.h"
 #include "quantize.h"
 #include "trellis.h"
+#include "unpack.h"
 
 #include "transform.h"
 

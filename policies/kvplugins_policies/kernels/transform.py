@@ -5,7 +5,8 @@ A block has 128 tokens. A token is its coordinates times its head's basis; a key
     codes@<head>   uint8 [bytes, 128]   each coordinate's level, from -1 to 1; see `trellis`
     header         int16 [dim + 2]      for each coordinate: 3 bits of width, 6 of scale, 6 of mean, and the mean's sign;
                                         then two bfloat16 numbers, `share` and `top`
-    runs           int32 [8 or 128]     keys that turn: from token `run % 128` on, a position is `token + run // 128`
+    runs           int32 [8 or 128]     keys that turn: from token `run % 128` on, a position is `token + run // 128`.
+                                        Runs that are not needed repeat the last.
 
     coordinate = share * the calibration's mean + top * (mean + scale * level)
 
@@ -21,9 +22,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import trellis
-from .turning import Turning
+from .turning import BLOCK, Turning
 
-BLOCK = 128
 MAX_WIDTH = 7
 RUNS = 8
 """In a block, unless a score has chosen its tokens. Then each may need its own."""
@@ -76,11 +76,13 @@ def header_of(
     return torch.cat([fields.to(torch.int16), share.view(torch.int16), top.view(torch.int16)], -1)
 
 
-def positions_of(runs: Tensor) -> Tensor:
-    """int64 `[..., 128]` for `[..., runs]`."""
+def positions_of(runs: Tensor) -> tuple[Tensor, Tensor]:
+    """For `[..., runs]`, the int64 `[..., 128]` that fast pairs turn by, and those of slow pairs. See `turning`."""
     runs, tokens = runs.long(), torch.arange(BLOCK, device=runs.device)
     latest = torch.searchsorted(runs % BLOCK, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
-    return tokens + (runs // BLOCK).gather(-1, latest.clamp_min(0))
+    positions = tokens + (runs // BLOCK).gather(-1, latest.clamp_min(0))
+    is_one_run = runs[..., :1] == runs[..., -1:]
+    return positions, torch.where(is_one_run, positions[..., BLOCK // 2, None], positions)
 
 
 def decode(parts: Mapping[str, Tensor], coder: Coder, dtype: torch.dtype) -> Tensor:
@@ -95,6 +97,6 @@ def decode(parts: Mapping[str, Tensor], coder: Coder, dtype: torch.dtype) -> Ten
         levels = trellis.levels(torch.cat(codes, 1), fields & MAX_WIDTH)
         channels = coder.basis.mT.unsqueeze(1) @ levels.mul_(scales.unsqueeze(-1)).add_(means.unsqueeze(-1))
     if coder.turning:
-        channels = coder.turning.turned(channels, positions_of(parts["runs"]))
+        channels = coder.turning.turned(channels, *positions_of(parts["runs"]))
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return channels.clamp_(-largest, largest).mT

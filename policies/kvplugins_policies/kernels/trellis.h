@@ -1,36 +1,9 @@
-/* `trellis.levels` and `trellis.search`, on WIDTH tokens at a time. */
+/* `trellis.search`, on WIDTH tokens at a time. */
 #define level_of NAME(level_of)
-#define widen_codes NAME(widen_codes)
-#define unpack_strip NAME(unpack_strip)
 #define nearest_index NAME(nearest_index)
 #define search_block NAME(search_block)
 
 INLINE vec level_of(vec t, float scale) { return t * (scale * (4.f / 7) + scale * (3.f / 7) * (t * t)); }
-
-/* Each byte of each token with the next one above it, all shifted up by one bit: a code lies within one such window. */
-INLINE void widen_codes(ivec *windows, const uint8_t *codes, i64 bytes) {
-    for (i64 row = 0; row < bytes; row++, codes += BLOCK) {
-        const uint8_t *next = row + 1 < bytes ? codes + BLOCK : codes; /* no code reaches past the last byte */
-        __builtin_prefetch(codes + bytes * BLOCK), __builtin_prefetch(codes + bytes * BLOCK + 64);
-        UNROLLED for (int t = 0; t < BLOCK; t += WIDTH)
-            *windows++ = load_bytes(codes + t, WIDTH) << 1 | load_bytes(next + t, WIDTH) << 9;
-    }
-}
-
-/* out[i][t] = the scaled level of coded coordinate i, for the STRIP tokens from `token` on. */
-INLINE void unpack_strip(struct matrix out, const ivec *windows, const struct block *block, i64 token) {
-    ivec last[STRIP / WIDTH] = {0}, before_last[STRIP / WIDTH] = {0}; /* low bits, each times two */
-    for (i64 i = 0; i < block->count; i++) {
-        const struct coded c = block->coded[i];
-        const ivec *window = windows + (c.byte * BLOCK + token) / WIDTH, shift = c.shift - (ivec){0};
-        UNROLLED for (int v = 0; v < STRIP / WIDTH; v++) {
-            const ivec twice = shift_right(window[v], shift) & c.mask, index = (twice ^ before_last[v]) | last[v] >> 1;
-            before_last[v] = last[v], last[v] = twice & 2;
-            const vec t = __builtin_convertvector(index, vec) * c.step - 1;
-            store(out.data + i * out.stride + v * WIDTH, t * (c.linear + c.cubic * (t * t)));
-        }
-    }
-}
 
 /* The index that is nearest to `place` among those with this remainder of 4. */
 INLINE vec nearest_index(vec place, vec remainder, float middle) {

@@ -1,6 +1,11 @@
-"""Rotary positions in whole numbers, so that every kernel turns a key by the same angle, at any position.
+"""How `calibrated` turns keys by their positions.
 
-An angle is a 32-bit phase, in which a whole turn overflows. A float32 product would lose digits as positions grow.
+An angle is a 32-bit phase, in which a whole turn overflows. So every kernel finds the same one, where a float32 product
+would lose digits as positions grow.
+
+Slow pairs turn by less than half a radian from the middle of a block to its ends. If its positions are consecutive,
+all its keys have those turned by the middle's, and the little that is left is encoded with them. That costs almost
+nothing, and a kernel can turn the query instead of rebuilding these channels.
 """
 
 import math
@@ -12,41 +17,57 @@ from torch import Tensor
 
 import kvplugins
 
+BLOCK = 128
 _TURN = 2**32
+_SLOW = 1 / BLOCK  # radians per position
 
 
 @dataclass(frozen=True, eq=False)
 class Turning:
     channels: Tensor
-    """int64 `[pairs, 2]`: those that turn together."""
+    """int64 `[pairs, 2]`: those that turn together, the fastest first."""
     rates: Tensor
     """int64 `[pairs]`: the phase that each position adds."""
+    fast_pairs: int
+    """An even number, or all."""
 
-    def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Each `[..., pairs, tokens]`, for `[..., tokens]`."""
-        phases = (positions.unsqueeze(-2) * self.rates.unsqueeze(1)).to(torch.int32)
-        angles = phases.float() * (2 * math.pi / _TURN)
-        return angles.cos(), angles.sin()
-
-    def turned(self, x: Tensor, positions: Tensor) -> Tensor:
-        """`[..., dim, tokens]`, turned on by so many positions."""
-        cos, sin = self.cos_and_sin(positions)
+    def turned(self, x: Tensor, positions: Tensor, slow_positions: Tensor) -> Tensor:
+        """`[..., dim, tokens]`, turned on by `[..., tokens]`. The slow pairs have positions of their own."""
         turned = x.clone(memory_format=torch.contiguous_format)
-        firsts, seconds = self.channels.unbind(1)
-        first, second = turned.index_select(-2, firsts), turned.index_select(-2, seconds)
-        turned.index_copy_(-2, firsts, first * cos - second * sin)
-        return turned.index_copy_(-2, seconds, second * cos + first * sin)
+        for pairs, own in ((slice(self.fast_pairs), positions), (slice(self.fast_pairs, None), slow_positions)):
+            cos, sin = _cos_and_sin(self.rates[pairs], own)
+            firsts, seconds = self.channels[pairs].unbind(1)
+            first, second = turned.index_select(-2, firsts), turned.index_select(-2, seconds)
+            turned.index_copy_(-2, firsts, (first * cos).addcmul_(second, sin, value=-1))
+            turned.index_copy_(-2, seconds, second.mul_(cos).addcmul_(first, sin))
+        return turned
 
     @cached_property
     def within_block(self) -> Tensor:
-        """`[pairs, 2, 128]`: the cosines and sines of the positions 0 to 127."""
-        return torch.stack(self.cos_and_sin(torch.arange(128, device=self.rates.device)), 1)
+        """`[fast pairs, 2, 128]`: the cosines and sines of the positions 0 to 127, and zeros up to an even number."""
+        angles = _cos_and_sin(self.rates[: self.fast_pairs], torch.arange(BLOCK, device=self.rates.device))
+        return torch.nn.functional.pad(torch.stack(angles, 1), (0, 0, 0, 0, 0, self.fast_pairs % 2))
+
+
+def _cos_and_sin(rates: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Each `[..., pairs, tokens]`."""
+    phases = positions.to(torch.int32).unsqueeze(-2) * rates.to(torch.int32).unsqueeze(1)
+    angles = phases.float().mul_(2 * math.pi / _TURN)
+    return angles.cos(), angles.sin_()
 
 
 @lru_cache(maxsize=64)
-def turning_of(rotation: kvplugins.Rotation, device: torch.device) -> Turning:
-    """It leaves the rotation's scale in the keys."""
-    channels = torch.arange(2 * len(rotation.frequencies), device=device) + rotation.start
-    channels = channels.view(-1, 2) if rotation.interleaved else channels.view(2, -1).T.contiguous()
-    rates = [round(frequency / (2 * math.pi) * _TURN) % _TURN for frequency in rotation.frequencies]
-    return Turning(channels, torch.tensor(rates, dtype=torch.int64, device=device))
+def turning_of(rotation: kvplugins.Rotation | None, device: torch.device) -> Turning | None:
+    """None if nothing is known to turn. The rotation's scale stays in the keys."""
+    if rotation is None or not (pairs := len(frequencies := rotation.frequencies)):
+        return None
+    order = sorted(range(pairs), key=lambda pair: -abs(frequencies[pair]))
+    channels = [(2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pairs + pair) for pair in order]
+    rates = [round(frequencies[pair] / (2 * math.pi) * _TURN) % _TURN for pair in order]
+    fast = sum(abs(frequency) > _SLOW for frequency in frequencies)
+    with torch.inference_mode(False):
+        return Turning(
+            channels=torch.tensor(channels, device=device) + rotation.start,
+            rates=torch.tensor(rates, device=device),
+            fast_pairs=min(fast + fast % 2, pairs),
+        )

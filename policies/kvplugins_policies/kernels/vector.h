@@ -1,4 +1,4 @@
-/* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Only widening loads and one fold need intrinsics. */
+/* Vectors of WIDTH floats, in the vector extensions of GCC and Clang. Intrinsics stand in where those compile badly. */
 #define vec NAME(vec)
 #define ivec NAME(ivec)
 #define uvec NAME(uvec)
@@ -27,8 +27,17 @@ typedef uint32_t uvec __attribute__((vector_size(4 * WIDTH)));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec which, vec yes, vec no) { return (vec)((which & (ivec)yes) | (~which & (ivec)no)); }
+/* If either is a NaN, both give `b`. */
+#if WIDTH == 16
+INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vmin(vec a, vec b) { return _mm512_min_ps(a, b); }
+#elif WIDTH == 8
+INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
+#else
 INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
+#endif
 INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
 
 /* Numbers `index` to `index + count` of an array in `format`, then zeros. Reads nothing past them. */
