@@ -213,7 +213,7 @@ def _mask_sizes(subject: Subject, layers: list[Any]) -> Programs:
 def _mask_overflow(subject: Subject, layers: list[Any]) -> Programs:
     """Tokens past a fixed length are refused, and nothing changes."""
     kind = next(kind for kind in subject.plans if list(subject.layers(kind)) == layers)
-    if 2 < (limit := max_length(kvplugins.make_cache(subject.config(kind), subject.spec)) or 0) <= LONGEST:
+    if 2 < (limit := max_length(subject.cache(kind)) or 0) <= LONGEST:
         yield [("update", limit + 2), ("update", limit - 2), ("update", 3), ("steps", 3)]
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ._model import Answer, feed
 from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token, mask_of, real_tokens
 from ._reposition import repositions, with_sinks_as_they_came
 from ._selection import check_reads
-from ._subject import HEADS, Failure, Subject, bound, explain, max_length, score_of, sealing
+from ._subject import HEADS, WIDTH, Failure, Subject, bound, explain, max_length, score_of, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
 Program = Sequence[tuple[Any, ...]]
@@ -29,8 +30,8 @@ class Driver:
     def __init__(self, subject: Subject, kind: str) -> None:
         self._subject, self._kind = subject, kind
         self._layers = list(subject.layers(kind))
+        self._oracle, self._format = Oracle([[]]), self._possible(Format())
         self._cache = self._new_cache()
-        self._oracle, self._format = Oracle([[]]), Format()
         self._modes: set[str] = set()
         self._twin: tuple[str, Any] | None = None
         self._sealed: dict[object, torch.Tensor] = {}
@@ -49,7 +50,14 @@ class Driver:
         self.choices += eviction.settle(self._scored, self._cache, self._oracle, self._format, may_score)
 
     def _new_cache(self) -> Any:
-        return kvplugins.make_cache(self._subject.config(self._kind), self._subject.spec)
+        return self._subject.cache(self._kind, self._format.key_dim if self._subject.is_calibrated else WIDTH)
+
+    def _possible(self, form: Format) -> Format:
+        """A calibration is made for a config, whose keys and values have one width, which is even."""
+        if not self._subject.is_calibrated:
+            return form
+        width = max(form.key_dim, form.value_dim)
+        return replace(form, key_dim=width + width % 2, value_dim=width + width % 2)
 
     def _caches(self) -> list[Any]:
         return [self._cache, self._twin[1]] if self._twin else [self._cache]
@@ -66,7 +74,11 @@ class Driver:
     def reset(self, rows: int = 1, *form: Any) -> None:
         """Reset, and go on with so many rows, and perhaps other dtypes and widths."""
         self._cache.reset()
-        self._oracle, self._format = Oracle([[] for _ in range(rows)], issued=self._oracle.issued), Format(*form)
+        self._oracle = Oracle([[] for _ in range(rows)], issued=self._oracle.issued)
+        earlier, self._format = self._format, self._possible(Format(*form))
+        if self._subject.is_calibrated and earlier.key_dim != self._format.key_dim:
+            self._cache = self._new_cache()
+            self._layers = list(self._cache.plan.layers)
         self._twin = self._checkpoint = None
         self._sealed.clear()
         self._scored = self._new_scored_layers()
@@ -147,7 +159,7 @@ class Driver:
         if answer.kv is None:
             return
         if "attend" in self._modes and index not in self._scored:
-            self._check_fused(answer, new, None)
+            self._check_fused(layer, answer, new, None)
         for given, side in zip(answer.inputs, zip(*(form.contents(row) for row in new))):
             expect_close("the inputs after the update", torch.stack(side), given)
         for given, x in zip(answer.inputs, answer.kv) if "grad" in self._modes else ():
@@ -160,7 +172,7 @@ class Driver:
             returned = self._scored[index].check_update(answer, oracle, new, form)
             if "attend" in self._modes:
                 rows = [old + fresh for old, fresh in zip(oracle.rows, new)]
-                self._check_fused(answer, new, self._scored[index].real_columns(rows))
+                self._check_fused(layer, answer, new, self._scored[index].real_columns(rows))
         else:
             returned = verdicts.check_kv(layer, answer, oracle, new, form, self._cache.is_compileable)
         if layer.selection and answer.output is not None:
@@ -172,10 +184,10 @@ class Driver:
                 first = self._sealed.setdefault((layer.layer.index, row, head, tokens[column]), found[column])
                 expect(first.equal(found[column]), f"the sealed token {tokens[column]}", "no change", "new contents")
 
-    def _check_fused(self, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None) -> None:
+    def _check_fused(self, layer: Any, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None) -> None:
         if answer.kv and type(answer.kv[0]) is not torch.Tensor:
             self.fused_calls += 1
-            verdicts.check_attention(answer, mask_of(self._oracle.rows, new), real_columns)
+            verdicts.check_attention(answer, mask_of(self._oracle.rows, new), real_columns, layer.tolerance > 0)
 
     def _check_twin_attention(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
         assert self._twin is not None and ours.output is not None and theirs.output is not None

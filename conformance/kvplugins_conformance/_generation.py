@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 from unittest import SkipTest
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvplugins
 
+from ._calibration import calibrated, options_for
 from ._subject import Subject, max_length
-from ._verdicts import expect, expect_close
+from ._verdicts import expect, expect_close, expect_equal
 
 _NEW_TOKENS = 5
 _LONGEST_PROMPT = 220
@@ -61,6 +63,7 @@ def generate(model: Any, spec: str, ids: Tensor, **options: Any) -> Generated:
         ids,
         attention_mask=(ids != 0).long(),
         cache_implementation=f"plugin:{spec}",
+        cache_config=options_for(model, spec) or None,
         max_new_tokens=_NEW_TOKENS,
         eos_token_id=None,
         do_sample=False,
@@ -78,11 +81,11 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
         subject.kinds()
         model = tiny_model(kind, subject.device)
         try:
-            exact = kvplugins.plan(model, subject.spec).exact
+            exact = kvplugins.plan(model.config if subject.is_calibrated else model, subject.spec).exact
         except kvplugins.KVPluginsError as refusal:
             raise SkipTest(str(refusal)) from None
         length = min(subject.long + 4, _LONGEST_PROMPT)
-        limit = max_length(kvplugins.make_cache(model, subject.spec))
+        limit = max_length(kvplugins.make_cache(model, subject.spec, **options_for(model, subject.spec)))
         if limit is not None and limit < length + 2 * _NEW_TOKENS:
             raise SkipTest(f"max_length is below the {length + 2 * _NEW_TOKENS} tokens of this check")
         ids = torch.randint(3, 12, (2, length), generator=torch.Generator().manual_seed(0)).to(subject.device)
@@ -110,4 +113,21 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
     return check
 
 
+def _calibration_repeatable(subject: Subject) -> None:
+    """The same model and text give the same calibration: measuring draws no random numbers, and keeps no state."""
+    subject.kinds()
+    if not subject.is_calibrated:
+        raise SkipTest("the policy needs no calibration")
+    model = tiny_model("full", subject.device)
+    try:
+        kvplugins.plan(model.config, subject.spec)
+    except kvplugins.KVPluginsError as refusal:
+        raise SkipTest(str(refusal)) from None
+    first, second = (load_file(calibrated(model, subject.spec)) for _ in range(2))
+    expect_equal("the names in a second calibration", sorted(first), sorted(second))
+    for name in first:
+        expect_close(f"{name} in a second calibration", first[name], second[name], 1e-4)
+
+
 CHECKS = {f"generate.{kind}": _check_for(kind) for kind in _MODELS}
+CHECKS["calibration.repeatable"] = _calibration_repeatable

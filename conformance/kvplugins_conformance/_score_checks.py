@@ -198,7 +198,7 @@ def _score_chunks(subject: Subject) -> None:
         raise SkipTest("the score does not take keep on a model of few layers")
     model, length = tiny_model("full", subject.device), min(_prompt(varied), 300)
     try:
-        is_lossy = any(layer.tolerance for layer in kvplugins.plan(model, varied.spec).layers)
+        is_lossy = any(layer.tolerance for layer in kvplugins.plan(model.config, varied.spec).layers)
     except kvplugins.KVPluginsError as refusal:
         raise SkipTest(str(refusal)) from None
     ids = torch.randint(3, 64, (2, length), generator=torch.Generator().manual_seed(0)).to(subject.device)

@@ -12,10 +12,12 @@ from transformers import LlamaConfig
 
 import kvplugins
 
+from ._calibration import options_for
 from ._counts import interval
 
 HEADS = 2
 QUERY_HEADS = 4
+WIDTH = 16
 LONGEST = 4000  # lengths past this are not tried
 
 _KINDS = {
@@ -81,8 +83,8 @@ def max_length(cache: Any) -> int | None:
 
 
 @cache
-def _config(kind: str, window: int) -> Any:
-    config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=32, num_attention_heads=HEADS)
+def _config(kind: str, window: int, width: int) -> Any:
+    config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=HEADS * width, num_attention_heads=HEADS)
     config.layer_types, config.sliding_window = _KINDS[kind], window
     return config
 
@@ -108,8 +110,17 @@ class Subject:
         self.long = min(max([self.sealed, *map(_reach, self.layers())]) + 4, LONGEST)
         """A length past every boundary."""
 
-    def config(self, kind: str) -> Any:
-        return _config(kind, self._window)
+    def config(self, kind: str, width: int = WIDTH) -> Any:
+        return _config(kind, self._window, width)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Then a cache serves only the head size that it was made for."""
+        return any(plan.calibrations for plan in self.plans.values())
+
+    def cache(self, kind: str, width: int = WIDTH) -> Any:
+        config = self.config(kind, width)
+        return kvplugins.make_cache(config, self.spec, **(options_for(config, self.spec) if self.is_calibrated else {}))
 
     def _plan(self) -> None:
         for kind in _KINDS:
@@ -121,7 +132,7 @@ class Subject:
     def check_usable(self) -> None:
         if not self.plans:
             raise self._errors[0]
-        kvplugins.make_cache(self.config(next(iter(self.plans))), self.spec)
+        self.cache(next(iter(self.plans)))
 
     def kinds(self) -> list[str]:
         """The kinds of model that the spec serves. The deep one is slow, so it needs a choice that no other has."""

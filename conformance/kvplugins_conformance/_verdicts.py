@@ -163,10 +163,11 @@ def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: li
             expect_close(f"the {name} of row {row}", truth, actual, size * (1e-4 + 10 * layer.tolerance))
 
 
-def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None) -> None:
+def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None, is_lossy: bool) -> None:
     """Attention on what an update returned must equal attention on plain copies of it.
 
-    Under a score, `real_columns` is False where a head has filler, which any mask has to hide.
+    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. A lossy codec may compute
+    its scores in 16 bits, so it is held to the same error relative to their size, where they are large.
     """
     assert answer.kv is not None
     keys, values = answer.kv
@@ -195,7 +196,8 @@ def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None) -
     for name, (given, scale) in calls.items():
         found, truth = (attend(query, *kv, given, scale=scale, enable_gqa=True) for kv in (answer.kv, plain))
         expect_equal("the dtype of attention", truth.dtype, found.dtype)
-        expect_close(f"attention with {name}", truth.nan_to_num(), found, 1e-3 if is_float32 else 8e-2)
+        tolerance = (1e-3 if is_float32 else 8e-2) * (scale / 0.3 if is_lossy else 1)
+        expect_close(f"attention with {name}", truth.nan_to_num(), found, tolerance)
 
 
 def read(layer: Any) -> list[Tensor]:
