@@ -62,7 +62,9 @@ class Passage:
 
 
 def loaded(options):
-    return load_model(options.model, load_config(options.model), "float32", options.device), load_tokenizer(options.model)
+    return load_model(options.model, load_config(options.model), "float32", options.device), load_tokenizer(
+        options.model
+    )
 
 
 def tokens_of(tokenizer, path):

@@ -201,7 +201,12 @@ def _slots(policy: Policy, layer: Layer) -> list[str]:
 
 
 def _plan_layer(
-    layer: Layer, policies: list[tuple[str, Policy]], auto: Policy, source: Source, served: set[str], scored_by: dict[int, str]
+    layer: Layer,
+    policies: list[tuple[str, Policy]],
+    auto: Policy,
+    source: Source,
+    served: set[str],
+    scored_by: dict[int, str],
 ) -> LayerPlan:
     """Merge the choices of `policies`, and let `auto` make the rest.
 

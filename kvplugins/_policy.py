@@ -47,7 +47,7 @@ class Site:
     width: int
     dtype: torch.dtype
     scattered: bool = False
-    """Whether a score chooses the layer's tokens, so that those of a block may come from anywhere."""
+    """Whether a score chooses the layer's tokens, so that a block's may come from anywhere, and differ by head."""
     positions: Tensor | None = field(default=None, compare=False)
     """In `encode`, if the codec `needs_positions`: int64 `[batch, heads, blocks, block_tokens]`.
 

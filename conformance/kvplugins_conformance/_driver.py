@@ -184,7 +184,9 @@ class Driver:
                 first = self._sealed.setdefault((layer.layer.index, row, head, tokens[column]), found[column])
                 expect(first.equal(found[column]), f"the sealed token {tokens[column]}", "no change", "new contents")
 
-    def _check_fused(self, layer: Any, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None) -> None:
+    def _check_fused(
+        self, layer: Any, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None
+    ) -> None:
         if answer.kv and type(answer.kv[0]) is not torch.Tensor:
             self.fused_calls += 1
             verdicts.check_attention(answer, mask_of(self._oracle.rows, new), real_columns, layer.tolerance > 0)

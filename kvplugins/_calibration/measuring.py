@@ -100,7 +100,9 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
 def _check_declarations(author: type[Calibratable]) -> None:
     for name in ("measure", "conclude"):
         if not isinstance(inspect.getattr_static(author, name), classmethod | staticmethod):
-            raise KVPluginsError(f"{author.__name__}.{name} must be a @classmethod: one calibration serves all options.")
+            raise KVPluginsError(
+                f"{author.__name__}.{name} must be a @classmethod: one calibration serves all options."
+            )
     needs = author.calibration_needs
     for need in [f"{needs!r}, which is no tuple"] if isinstance(needs, str) else needs:
         if need not in _NEEDS:

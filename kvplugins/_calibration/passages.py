@@ -101,7 +101,11 @@ def own_passages(runner: Runner, tokenizer: Any, length: int, report: Callable[[
     if not openings or max(int(ids.max()) for ids in openings) >= runner.vocabulary:
         raise KVPluginsError("The tokenizer does not fit the model's vocabulary. Use the model's own.")
     # An end of text would cut a snippet short, and other special tokens may ask for an image or a sound.
-    banned = [*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values(), *range(len(tokenizer), runner.vocabulary)]
+    banned = [
+        *tokenizer.all_special_ids,
+        *tokenizer.get_added_vocab().values(),
+        *range(len(tokenizer), runner.vocabulary),
+    ]
     left = own_passage_count(length)
     while left > 0:
         report("Writing text")

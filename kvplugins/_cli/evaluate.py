@@ -15,8 +15,8 @@ from .._tools import measure
 from .._tools.plot import check_can_plot, plot_results
 from .._tools.text import read_text
 from ..hf import build
-from ..hf.stock import stock_caches
 from ..hf.layers import position_limit
+from ..hf.stock import stock_caches
 from .loading import (
     AsJson,
     Device,

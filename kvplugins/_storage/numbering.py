@@ -29,7 +29,9 @@ class Numbering:
         if not self.pending:
             return self
         ids = torch.cat([ids for _, ids in self.pending], 1).cpu()
-        columns = torch.tensor([at for start, some in self.pending for at in range(start, start + some.shape[1])]).long()
+        columns = torch.tensor(
+            [at for start, some in self.pending for at in range(start, start + some.shape[1])]
+        ).long()
         on_cpu = Padding(None if padding.real is None else padding.real.cpu())
         ranks = on_cpu.ranks(columns.view(1, 1, -1))[:, 0]
         earlier = ids.new_zeros(len(ids), 1) if self.shifts is None else self.shifts

@@ -53,7 +53,9 @@ class LayerStack:
             or layer.selection
             for layer in plan.layers
         )
-        self.needs_position_ids = any((codec := sealing(layer.codec)) and codec.needs_positions for layer in plan.layers)
+        self.needs_position_ids = any(
+            (codec := sealing(layer.codec)) and codec.needs_positions for layer in plan.layers
+        )
         self._position_ids: tuple[int, Tensor] | None = None
         """The length before the last forward pass, and the position ids of its tokens."""
         self.needs_padding = self._needs_left_padding or any(

@@ -65,7 +65,9 @@ class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
         return [field for field in kernels.understands(layer) if field != "starts"]
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        unknown_rotation = "cannot undo this layer's rotation, so its keys lose more" if layer.rotation is None else None
+        unknown_rotation = (
+            "cannot undo this layer's rotation, so its keys lose more" if layer.rotation is None else None
+        )
         return "; ".join(filter(None, [unknown_rotation, kernels.obstacle(layer, None)])) or None
 
     @classmethod

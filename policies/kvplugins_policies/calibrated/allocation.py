@@ -1,7 +1,6 @@
-"""Shares out bits: among the heads of a model once, and among the coordinates of a head in each block.
+"""Shares the bits of a model among its heads. Each byte goes where it removes the most error.
 
-Each bit goes where it removes the most error. The heads' bytes shape the stored blocks, so a change to `head_bytes` or
-to `ERRORS` would keep saved sessions from opening.
+The result shapes the stored blocks, so a change here or to `fitting.ERRORS` would keep saved sessions from opening.
 """
 
 from collections import defaultdict
@@ -10,27 +9,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..kernels.transform import MAX_WIDTH, RUNS, header_length
+from ..kernels import fitting
+from ..kernels.transform import RUNS, header_length
 from ..kernels.turning import BLOCK
 
-ERRORS = (1.0, 0.33, 0.093, 0.0255, 0.007, 0.0019, 0.0005, 0.00014)
-"""The share of a coordinate's variance that is lost with 0 to 7 bits."""
 ROLES = ("keys", "values")
 
 Calibration = Mapping[int, Mapping[str, Tensor]]
-
-
-def _gains(variances: Tensor) -> Tensor:
-    """`[..., dim * MAX_WIDTH]`: the error that each further bit of each coordinate removes."""
-    errors = variances.new_tensor(ERRORS)
-    return (variances.unsqueeze(-1) * (errors[:-1] - errors[1:])).flatten(-2)
-
-
-def widths(variances: Tensor, bits: Tensor) -> Tensor:
-    """The bits of each coordinate, `[..., dim]`. They add up to `bits`, which broadcasts to `[..., 1]`."""
-    order = _gains(variances).argsort(dim=-1, descending=True, stable=True)
-    is_spent = (torch.arange(order.shape[-1], device=order.device) < bits).expand_as(order)
-    return torch.zeros_like(variances, dtype=torch.int64).scatter_add_(-1, order // MAX_WIDTH, is_spent.long())
 
 
 def head_bytes(calibration: Calibration, bits: float) -> dict[tuple[int, str], tuple[int, ...]]:
@@ -61,6 +46,6 @@ def _shared(layers: Calibration, bits: float) -> dict[tuple[int, str], tuple[int
 
 def _byte_gains(worth: Tensor) -> Tensor:
     """`[heads, bytes]`: the error that each further byte removes. Each head gets its first, whatever it costs."""
-    totals = _gains(worth).sort(1, descending=True).values.cumsum(1)[:, 7::8]
+    totals = fitting.gains(worth).sort(1, descending=True).values.cumsum(1)[:, 7::8]
     first = worth.new_full((len(worth), 1), torch.inf)
     return torch.cat([first, totals.diff(dim=1)], 1)

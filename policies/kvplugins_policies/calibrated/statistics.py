@@ -52,7 +52,11 @@ def conclude(sums: Mapping[str, Tensor], layer: kvplugins.Layer) -> dict[str, Te
         mean = (sums[f"{role}.sum"] / sums["tokens"]).unsqueeze(1)
         covariance = sums[f"{role}.products"] / sums["tokens"] - mean.mT @ mean
         analysis, worth = _components(covariance, sums[f"{role}.fisher"] / sums["tokens"])
-        tensors = {"basis": torch.linalg.inv(analysis), "mean": (mean @ analysis)[:, 0], "worth": worth * _WEIGHTS[role]}
+        tensors = {
+            "basis": torch.linalg.inv(analysis),
+            "mean": (mean @ analysis)[:, 0],
+            "worth": worth * _WEIGHTS[role],
+        }
         found |= {f"{role}.{name}": x.float() for name, x in tensors.items()}
     return found
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, cpu, gpu, reference, trellis
+from . import abi, cpu, fitting, gpu, reference
 from .layout import Packing
 from .reference import dequantize
-from .transform import Transform
+from .transform import Coder, Transform
 
-__all__ = ["Packing", "attend", "dequantize", "obstacle", "quantize", "search", "status", "understands"]
+__all__ = ["Packing", "attend", "dequantize", "fit", "obstacle", "quantize", "status", "understands"]
 
 SWITCH = "KVPLUGINS_KERNELS"
 
@@ -50,11 +50,11 @@ def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     return reference.quantize(x, bits, group_size)
 
 
-def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> tuple[Tensor, Tensor]:
-    """See `trellis.search`."""
-    if x.is_cpu and cpu.library() and _enabled():
-        return cpu.search(x, scales, widths, byte_count)
-    return trellis.search(x, scales, widths, byte_count)
+def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, Tensor]:
+    """See `fitting.fit`."""
+    if coordinates.is_cpu and cpu.library() and _enabled():
+        return cpu.fit(coordinates, is_usable, coder)
+    return fitting.fit(coordinates, is_usable, coder)
 
 
 def obstacle(layer: kvplugins.Layer, packing: Packing | None) -> str | None:

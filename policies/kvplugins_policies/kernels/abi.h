@@ -52,11 +52,13 @@ struct call {
 
 struct quantization { struct pool pool; i64 blocks, depth, lanes, bits, group, rounds, input, codes, scales; };
 
-struct search {
+struct fitting {
     struct pool pool;
-    i64 blocks, dim, bytes;
-    const float *input, *scales;
-    const i64 *widths;
+    i64 blocks, blocks_per_head, heads, dim, bytes;
+    const float *input, *mean;
+    const uint8_t *usable;
+    const i64 *head_bytes;
+    float errors[8], reach[8], follows_largest[8];
+    uint16_t *headers;
     uint8_t *codes;
-    float *matches;
 };

@@ -72,11 +72,13 @@ class Quantization(Structure):
     _fields_ = (*_fields(Pool, "pool"), *_fields(c_int64, "blocks depth lanes bits group rounds input codes scales"))
 
 
-class Search(Structure):
+class Fitting(Structure):
     _fields_ = (
         *_fields(Pool, "pool"),
-        *_fields(c_int64, "blocks dim bytes"),
-        *_fields(c_void_p, "input scales widths codes matches"),
+        *_fields(c_int64, "blocks blocks_per_head heads dim bytes"),
+        *_fields(c_void_p, "input mean usable head_bytes"),
+        *_fields(c_float * 8, "errors reach follows_largest"),
+        *_fields(c_void_p, "headers codes"),
     )
 
 

@@ -51,7 +51,9 @@ def _described(transform: Transform) -> _Described:
     return _Described(struct, tensors)
 
 
-def of_blocks(entries: int, keys: Mapping[str, Tensor], values: Mapping[str, Tensor], alive: list[Tensor]) -> abi.Segment:
+def of_blocks(
+    entries: int, keys: Mapping[str, Tensor], values: Mapping[str, Tensor], alive: list[Tensor]
+) -> abi.Segment:
     heads = range(keys["header"].shape[1])
     segment = abi.Segment(
         entries=entries,

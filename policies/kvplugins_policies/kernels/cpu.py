@@ -12,12 +12,12 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, coders, regions
+from . import abi, coders, fitting, regions
 from .abi import FORMATS, MASK_FORMATS
 from .layout import Packing, block_shapes, broadcast, checked_form
 from .reference import REFIT_ROUNDS
+from .transform import Coder, Transform, header_length
 from .turning import BLOCK
-from .transform import MAX_WIDTH, Transform
 
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
@@ -36,7 +36,7 @@ def load(path: str) -> Any:
         raise OSError(f"{path} was built from another version. Reinstall kvplugins.")
     native.kv_attend.argtypes = [ctypes.POINTER(abi.Call), ctypes.c_int]
     native.kv_quantize.argtypes = [ctypes.POINTER(abi.Quantization), ctypes.c_int]
-    native.kv_search.argtypes = [ctypes.POINTER(abi.Search), ctypes.c_int]
+    native.kv_fit.argtypes = [ctypes.POINTER(abi.Fitting), ctypes.c_int]
     return native
 
 
@@ -158,28 +158,36 @@ def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) ->
     return {"codes": codes, "scales": scales}
 
 
-def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int, level: int | None = None) -> tuple[Tensor, Tensor]:
-    """`trellis.search`, but for near ties."""
-    *outer, dim, tokens = x.shape
-    fits = tokens == BLOCK and scales.shape == widths.shape == x.shape[:-1]
-    if not fits or bool(((widths < 0) | (widths > MAX_WIDTH) | (widths.cumsum(-1) > 8 * byte_count)).any()):
-        raise kvplugins.KVPluginsError("The trellis search got widths or scales that do not fit its blocks.")
-    x, scales, widths = x.float().contiguous(), scales.float().contiguous(), widths.long().contiguous()
-    codes, matches = x.new_empty((*outer, byte_count, BLOCK), dtype=torch.uint8), torch.empty_like(scales)
-    arguments = abi.Search(
+def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder, level: int | None = None) -> tuple[Tensor, Tensor]:
+    """`fitting.fit`, but for near ties."""
+    batch, heads, blocks, dim, tokens = coordinates.shape
+    if (heads, dim, tokens) != (*coder.mean.shape, BLOCK) or len(coder.head_bytes) != heads:
+        raise kvplugins.KVPluginsError(f"The kernel cannot encode {tuple(coordinates.shape)} by this calibration.")
+    x, mean = coordinates.float().contiguous(), coder.mean.float().contiguous()
+    usable = is_usable.bool().expand(batch, heads, blocks, BLOCK).contiguous()
+    head_bytes = torch.tensor(coder.head_bytes, dtype=torch.int64, device="cpu")
+    headers = x.new_empty((batch, heads, blocks, header_length(dim)), dtype=torch.int16)
+    codes = x.new_empty((batch, heads, blocks, max(coder.head_bytes), BLOCK), dtype=torch.uint8)
+    arguments = abi.Fitting(
         pool=_pool(),
-        blocks=math.prod(outer),
+        blocks=batch * heads * blocks,
+        blocks_per_head=blocks,
+        heads=heads,
         dim=dim,
-        bytes=byte_count,
+        bytes=codes.shape[3],
         input=x.data_ptr(),
-        scales=scales.data_ptr(),
-        widths=widths.data_ptr(),
+        mean=mean.data_ptr(),
+        usable=usable.data_ptr(),
+        head_bytes=head_bytes.data_ptr(),
+        errors=fitting.ERRORS,
+        reach=fitting.REACH,
+        follows_largest=fitting.FOLLOWS_LARGEST,
+        headers=headers.data_ptr(),
         codes=codes.data_ptr(),
-        matches=matches.data_ptr(),
     )
-    if library().kv_search(arguments, _level(level)):
-        raise MemoryError("The trellis search could not allocate its scratch memory.")
-    return codes, matches
+    if library().kv_fit(arguments, _level(level)):
+        raise MemoryError("The encoding kernel could not allocate its scratch memory.")
+    return headers, codes
 
 
 def _level(level: int | None) -> int:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 import kvplugins
 
-from .turning import BLOCK
 from .transform import Transform, header_length
+from .turning import BLOCK
 
 BITS = (2, 4, 8)
 

@@ -93,7 +93,7 @@ int kv_best_level(void) { return 0; }
 int kv_call_size(void) { return sizeof(struct call) + sizeof(struct segment); }
 int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
 void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
-int kv_search(const struct search *job, int level) { return FOR_LEVEL(level, search)(job); }
+int kv_fit(const struct fitting *job, int level) { return FOR_LEVEL(level, fit)(job); }
 
 #else
 #include "vector.h"
@@ -104,6 +104,7 @@ int kv_search(const struct search *job, int level) { return FOR_LEVEL(level, sea
 #include "trellis.h"
 #include "unpack.h"
 
+#include "fitting.h"
 #include "transform.h"
 
 #include "tile.h"

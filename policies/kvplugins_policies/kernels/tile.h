@@ -89,8 +89,7 @@ INLINE void soften(struct task *task, i64 row, float *scores, i64 count) {
     store(scores + count, splat(-INFINITY));
     vec peaks = splat(task->maximum[row]), sums = {0};
     for (i64 t = 0; t < count; t += WIDTH) peaks = vmax(load(scores, t, WIDTH, FLOAT32), peaks);
-    float peak = peaks[0];
-    UNROLLED for (int i = 1; i < WIDTH; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    const float peak = largest_lane(peaks);
     for (i64 t = 0; t < count; t += WIDTH) {
         const vec weights = vexp(load(scores, t, WIDTH, FLOAT32) - peak);
         store(scores + t, weights);

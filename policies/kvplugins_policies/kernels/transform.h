@@ -237,9 +237,7 @@ INLINE float round_weights(ivec *integers, const float *weights, float *sum) {
         const vec x = load(weights, t, WIDTH, FLOAT32);
         largest = vmax(x, largest), sums += x;
     }
-    float peak = largest[0];
-    UNROLLED for (int i = 1; i < WIDTH; i++) peak = largest[i] > peak ? largest[i] : peak;
-    const float unit = factor_unit(splat(peak), splat(*sum = total(sums)))[0], inverse = 1 / unit;
+    const float unit = factor_unit(splat(largest_lane(largest)), splat(*sum = total(sums)))[0], inverse = 1 / unit;
     for (int t = 0; t < BLOCK; t += 2 * WIDTH)
         *integers++ = paired(rounded(load(weights, t, WIDTH, FLOAT32) * inverse), rounded(load(weights, t + WIDTH, WIDTH, FLOAT32) * inverse));
     return unit;

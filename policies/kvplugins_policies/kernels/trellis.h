@@ -10,13 +10,10 @@ INLINE vec nearest_index(vec place, vec remainder, float middle) {
     return code_for((place - remainder) * 0.25f, (middle - 1.5f) / 2) * 4 + remainder;
 }
 
-static int search_block(const void *shared, i64 block) {
-    const struct search *job = shared;
-    const i64 dim = job->dim;
-    const float *input = job->input + block * dim * BLOCK, *scales = job->scales + block * dim;
-    const i64 *widths = job->widths + block * dim;
-    uint8_t *codes = job->codes + block * job->bytes * BLOCK;
-    float *memory = zeroed((3 * dim + job->bytes + 1) * WIDTH);
+/* It also sets `products`: that of each row of the input with its levels. Returns whether it failed. */
+static int search_block(uint8_t *codes, float *products, const float *input, const float *scales, const int32_t *widths,
+                        i64 dim, i64 bytes) {
+    float *memory = zeroed((3 * dim + bytes + 1) * WIDTH);
     if (!memory) return 1;
     vec *places = (vec *)memory, *matches = places + dim;
     ivec *came_from_high = (ivec *)(matches + dim), *packed = came_from_high + dim;
@@ -51,7 +48,7 @@ static int search_block(const void *shared, i64 block) {
             const ivec is_better = costs[other] < costs[0];
             state = (is_better & other) | (~is_better & state), costs[0] = vmin(costs[other], costs[0]);
         }
-        memset(packed, 0, (job->bytes + 1) * sizeof *packed);
+        memset(packed, 0, (bytes + 1) * sizeof *packed);
         for (i64 c = dim - 1; c >= 0; c--) {
             if (!widths[c]) continue;
             offset -= widths[c];
@@ -63,14 +60,10 @@ static int search_block(const void *shared, i64 block) {
             matches[c] += level_of(index * (1 / middle) - 1, 1) * load(input, c * BLOCK + token, WIDTH, FLOAT32);
             state = state >> 1 | high << 1;
         }
-        for (i64 row = 0; row < job->bytes; row++)
+        for (i64 row = 0; row < bytes; row++)
             for (int lane = 0; lane < WIDTH; lane++) codes[row * BLOCK + token + lane] = packed[row][lane];
     }
-    for (i64 c = 0; c < dim; c++) job->matches[block * dim + c] = total(matches[c]);
+    for (i64 c = 0; c < dim; c++) products[c] = total(matches[c]);
     free(memory);
     return 0;
-}
-
-static int NAME(search)(const struct search *job) {
-    return for_each(job->pool, job->blocks > 1, (struct loop){search_block, job, job->blocks});
 }

@@ -50,11 +50,10 @@ def levels(codes: Tensor, widths: Tensor) -> Tensor:
     return _rows(_level(t), order.argsort(-1))
 
 
-def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> tuple[Tensor, Tensor]:
+def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor:
     """The codes whose levels, times `scales`, are nearest to `x`, by Viterbi's algorithm.
 
-    `x` is `[..., dim, tokens]`. It returns them as `[..., byte_count, tokens]`, and the product of each row of `x`
-    with its levels.
+    `x` is `[..., dim, tokens]`. The result is `[..., byte_count, tokens]`.
     """
     order = _coded_first(widths)
     ordered_widths, ordered_scales = (y.gather(-1, order).unsqueeze(-1) for y in (widths, scales))
@@ -86,8 +85,7 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> tuple[
         move = state + _STATES * came_from_high[row].gather(0, state.unsqueeze(0))[0]
         found.append(nearest(row, remainder_of[move].float()).long() >> 1 ^ move >> 2)
         state = move >> 1
-    codes = _packed(torch.stack(found[::-1], -2), ordered_widths, byte_count)
-    return codes, (levels(codes, widths) * x).sum(-1)
+    return _packed(torch.stack(found[::-1], -2), ordered_widths, byte_count)
 
 
 def _inverse_level(y: Tensor) -> Tensor:

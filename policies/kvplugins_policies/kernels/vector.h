@@ -16,6 +16,7 @@
 #define fold NAME(fold)
 #define fold_tree NAME(fold_tree)
 #define total NAME(total)
+#define largest_lane NAME(largest_lane)
 #define any NAME(any)
 #define split_exp NAME(split_exp)
 #define vexp NAME(vexp)
@@ -115,6 +116,12 @@ INLINE vec fold_tree(vec a, vec b, int is_root) {
 INLINE float total(vec x) {
     for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold_tree(x, x, lanes == 2);
     return x[0];
+}
+
+INLINE float largest_lane(vec x) {
+    float largest = x[0];
+    UNROLLED for (int i = 1; i < WIDTH; i++) largest = x[i] > largest ? x[i] : largest;
+    return largest;
 }
 
 /* The totals of four vectors, in the first four lanes. */
