@@ -1,4 +1,4 @@
-"""KL from the exact cache on the 96 tokens that follow a prompt ("next"), and on a repeat of 96 from its middle ("recall").
+"""KL from the exact cache on the 96 tokens after a prompt ("next"), and on a repeat of 96 from its middle ("recall").
 
 They are fed 16 at a time, in float32. Run `kvplugins calibrate` on the model first.
 """
@@ -89,7 +89,7 @@ def report(name, kls):
     kls = torch.stack(kls)
     means, worst = kls.mean(2), kls.amax((0, 2))
     cells = [
-        f"{kind} {means[:, at].mean():.4f} ({means[:, at].min():.4f} to {means[:, at].max():.4f}; worst {worst[at]:.2f})"
+        f"{kind} {means[:, at].mean():.4f} ({means[:, at].min():.4f}-{means[:, at].max():.4f}; worst {worst[at]:.2f})"
         for at, kind in enumerate(("next", "recall"))
     ]
     print(f"{name:44} {'  '.join(cells)}", flush=True)

@@ -166,8 +166,8 @@ def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: li
 def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None, is_lossy: bool) -> None:
     """Attention on what an update returned must equal attention on plain copies of it.
 
-    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. A lossy codec may compute
-    its scores in 16 bits, so it is held to the same error relative to their size, where they are large.
+    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. A lossy codec may
+    compute its scores in 16 bits, so it is held to the same error relative to their size, where they are large.
     """
     assert answer.kv is not None
     keys, values = answer.kv

@@ -119,8 +119,8 @@ def _target(ours: Likeness, output: object) -> Path:
         path = path / folders.SHIPPED_NAME if os.path.isdir(path) else path
         calibration_format.check_replaceable(path)
     else:
-        path = next((path for path in folders.cached_files(ours.shape) if _is_for(path, ours)), None)
-        path = path or folders.cache_folder() / folders.cached_name(ours.shape, ours.mark)
+        earlier = next((path for path in folders.cached_files(ours.shape) if _is_for(path, ours)), None)
+        path = earlier or folders.cache_folder() / folders.cached_name(ours.shape, ours.mark)
     try:
         if output is None:
             path.parent.mkdir(parents=True, exist_ok=True)

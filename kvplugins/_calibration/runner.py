@@ -73,7 +73,7 @@ class Runner:
         end = len(passage) - span
         cache, queries = self._prefilled(passage[:end]), self._queries(passage[:end], needs)
         for length in (end, end // 2):
-            if length < end and cache is decoder_cache(cache) and cache.can_crop(end - length):
+            if length < end and hasattr(cache, "can_crop") and cache.can_crop(end - length):
                 cache.crop(length - end)
             elif length < end:
                 cache = self._prefilled(passage[:length])

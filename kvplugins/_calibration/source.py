@@ -55,7 +55,8 @@ class Source:
         if self._given is None and not self._likeness.weights:
             self.has_stand_ins = True
             return of_noise(author, self._architecture, self._likeness)
-        name, obstacles = name_of(author), []
+        name = name_of(author)
+        obstacles: list[str] = []
         for where, calibrations in self._candidates(obstacles, spec):
             for calibration in calibrations:
                 if calibration.policy == name and calibration.version == author.calibration_version:

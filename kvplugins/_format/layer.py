@@ -16,7 +16,7 @@ score.state.<name>          the score's own, likewise
 score.row_state.<name>      the score's own, `[batch, ...]`
 summaries.<name>            what a selection's `summarize` made, `[batch, heads, blocks, ...]`
 <role>.blocks.<name>@<head> what `encode` made for one head alone, `[batch, 1, blocks, ...]`
-shifts                      int64 `[batch, positions]`: position ids less ranks, up to their last change, if any is not 0
+shifts                      int64 `[batch, positions]`: position ids less ranks, to their last change, unless all are 0
 calibration                 a scalar: the first 60 bits of the digest of the codec's calibration, if it has one
 
 The roles are `keys` and `values`.

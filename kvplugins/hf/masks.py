@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 
 def pass_padding(preprocess: Function) -> Function:
-    """Show our cache the padding mask and the position ids, which `update` is not given, and get fixed-shape buffers ready."""
+    """Show our cache the padding and the position ids, which `update` is not given; get fixed-shape buffers ready."""
 
     @wraps(preprocess)
     def wrapper(config: Any, inputs_embeds: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:

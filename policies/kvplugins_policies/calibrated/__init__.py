@@ -62,7 +62,7 @@ class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
         return kernels.attend(attention, tables.transform_of(self.calibration, self.bits, layer, device))
 
     def understands(self, layer: kvplugins.Layer) -> Collection[str]:
-        return [field for field in kernels.understands(layer) if field != "starts"]
+        return ("segments", "softcap", "sink_logits")
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
         unknown_rotation = (

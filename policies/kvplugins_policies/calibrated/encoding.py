@@ -1,4 +1,4 @@
-"""Encodes blocks: turns keys back, takes tokens to coordinates, and has a kernel fit those. `transform` has the layout."""
+"""Encodes blocks: turns keys back, takes tokens to coordinates, and has a kernel fit those."""
 
 import warnings
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, cpu, fitting, gpu, reference
+from . import abi, cpu, fitting, gpu, reference, tiled
 from .layout import Packing
 from .reference import dequantize
 from .transform import Coder, Transform
@@ -27,11 +27,12 @@ def _enabled() -> bool:
 
 def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor | None:
     """Fused attention, or None where torch should do it. `packing` describes the sealed blocks, if there can be any."""
-    if not _enabled():
-        return None
-    if attention.query.is_cpu:
-        return cpu.attend(attention, packing) if cpu.is_faster(attention) else None
-    if attention.query.is_cuda and isinstance(packing, Packing) and attention.keys.blocks:
+    if attention.query.is_cpu and _enabled() and cpu.is_faster(attention):
+        return cpu.attend(attention, packing)
+    if isinstance(packing, Transform):
+        is_packed = attention.keys.blocks or (attention.segments and attention.segments[0].sealed)
+        return tiled.attend(attention, packing) if is_packed and attention.query.dtype in abi.FORMATS else None
+    if attention.query.is_cuda and _enabled() and packing and attention.keys.blocks:
         return gpu.attend(attention, packing)
     return None
 

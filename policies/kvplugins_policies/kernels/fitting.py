@@ -21,7 +21,7 @@ _TINY = 2.0**-60
 
 
 def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, Tensor]:
-    """The header and the codes of float32 `[batch, heads, blocks, dim, tokens]`. All heads get the most bytes of any."""
+    """The header and the codes of float32 `[batch, heads, blocks, dim, tokens]`. Each head gets the widest's bytes."""
     usable = is_usable.unsqueeze(3)
     count, coordinates = usable.sum(4).clamp_min(1), coordinates.where(usable, 0)
     means, usual = coordinates.sum(4) / count, coder.mean.unsqueeze(1)

@@ -80,7 +80,12 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Te
     """What every attention kernel must compute, in float32."""
     repeats = call.query.shape[1] // call.keys.tail.shape[1]
     keys, values = (columns(call, role, packing).repeat_interleave(repeats, 1) for role in ("keys", "values"))
-    scores = call.query.float() @ keys.mT * call.scale
+    return weights_of(call, call.query.float() @ keys.mT) @ values
+
+
+def weights_of(call: kvplugins.Attention, products: Tensor) -> Tensor:
+    """From the products of queries and keys to the weights of the values, `[batch, query heads, queries, length]`."""
+    scores = products * call.scale
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
     if call.mask is not None and call.mask.dtype == torch.bool:
@@ -91,7 +96,7 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Te
         scores = torch.cat([scores, call.sink_logits.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
     sees_nothing = scores.isneginf().all(3, keepdim=True)
     weights = scores.softmax(3).masked_fill(sees_nothing, 0)
-    return weights[..., : call.length] @ values
+    return weights[..., : call.length]
 
 
 def columns(call: kvplugins.Attention, role: str, packing: Packing | Transform | None) -> Tensor:

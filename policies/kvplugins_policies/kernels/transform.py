@@ -3,7 +3,7 @@
 A block has 128 tokens. A token is its coordinates times its head's basis; a key is then turned to its position.
 
     codes@<head>   uint8 [bytes, 128]   each coordinate's level, from -1 to 1; see `trellis`
-    header         int16 [dim + 2]      for each coordinate: 3 bits of width, 6 of scale, 6 of mean, and the mean's sign;
+    header         int16 [dim + 2]      a coordinate's width in 3 bits, its scale in 6, its mean in 6 and a sign;
                                         then two bfloat16 numbers, `share` and `top`
     runs           int32 [8 or 128]     keys that turn: from token `run % 128` on, a position is `token + run // 128`.
                                         Runs that are not needed repeat the last.
@@ -13,7 +13,7 @@ A block has 128 tokens. A token is its coordinates times its head's basis; a key
 Scale and mean are notches: notch `n` stands for 2**(-n / 4). For a mean, the lowest notch stands for 0.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +29,8 @@ RUNS = 8
 """In a block, unless a score has chosen its tokens. Then each may need its own."""
 NOTCHES_PER_OCTAVE = 4
 LOWEST_NOTCH = 63
+_NUMBERS_AT_ONCE_ON_CPU = 1 << 19
+_NUMBERS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,6 +89,20 @@ def positions_of(runs: Tensor) -> tuple[Tensor, Tensor]:
 
 def decode(parts: Mapping[str, Tensor], coder: Coder, dtype: torch.dtype) -> Tensor:
     """float32 `[batch, heads, blocks, 128, dim]`, finite in `dtype` if the tokens were."""
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return torch.cat(list(decoded_tiles(parts, coder)), 2).clamp_(-largest, largest)
+
+
+def decoded_tiles(parts: Mapping[str, Tensor], coder: Coder) -> Iterator[Tensor]:
+    """The same, some blocks at a time, since decoding takes several times the memory of its result."""
+    rows, heads, blocks = parts["header"].shape[:3]
+    at_once = _NUMBERS_AT_ONCE_ON_CPU if parts["header"].is_cpu else _NUMBERS_AT_ONCE
+    step = max(at_once // (rows * heads * BLOCK * coder.basis.shape[1]), 1)
+    for start in range(0, max(blocks, 1), step):
+        yield _decoded({name: x[:, :, start : start + step] for name, x in parts.items()}, coder)
+
+
+def _decoded(parts: Mapping[str, Tensor], coder: Coder) -> Tensor:
     fields = parts["header"][..., :-2].long()
     share, top = parts["header"][..., -2:].view(torch.bfloat16).float().split(1, -1)
     scales = top * magnitude_of(fields >> 3 & LOWEST_NOTCH)
@@ -98,5 +114,4 @@ def decode(parts: Mapping[str, Tensor], coder: Coder, dtype: torch.dtype) -> Ten
         channels = coder.basis.mT.unsqueeze(1) @ levels.mul_(scales.unsqueeze(-1)).add_(means.unsqueeze(-1))
     if coder.turning:
         channels = coder.turning.turned(channels, *positions_of(parts["runs"]))
-    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
-    return channels.clamp_(-largest, largest).mT
+    return channels.mT
