@@ -279,3 +279,11 @@ class AttentionIgnoresStarts(Kivi):
             for segment in attention.segments
         ]
         return reference.attend(attention, self._packing).to(attention.query.dtype)
+
+
+@caught_by("calibration.repeatable")
+@dataclass(frozen=True)
+class MeasuresRandomTokens(Int8, kvplugins.Calibratable):
+    @classmethod
+    def measure(cls, sample):
+        return {"sum": sample.keys[:, torch.randperm(sample.keys.shape[1])[:8]].sum(1)}

@@ -115,7 +115,7 @@ def cut(call, seed):
         ]
 
     keys, values = call.keys, call.values
-    blocks, tokens = keys.blocks["codes"].shape[2] if keys.blocks else 0, keys.tail.shape[2]
+    blocks, tokens = next(iter(keys.blocks.values())).shape[2] if keys.blocks else 0, keys.tail.shape[2]
     tail_start = rng.choice([tokens, rng.randint(0, tokens)])
     return replace(
         call,

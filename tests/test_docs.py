@@ -27,6 +27,7 @@ def blocks(page, language):
 @pytest.fixture
 def tiny_hub(monkeypatch, folder, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     pipeline = transformers.pipeline
     monkeypatch.setattr(transformers, "pipeline", lambda task, name: pipeline(task, folder()))
     for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):

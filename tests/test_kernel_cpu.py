@@ -307,8 +307,9 @@ def test_threads_can_share_segments():
 SANITIZED = """
 import sys, torch
 torch.set_grad_enabled(False)
-from calls import assert_matches_reference, random_call, random_cpu_call
-from kvplugins_policies.kernels import cpu, regions
+from calls import assert_matches_reference, joined, random_call, random_cpu_call
+from kvplugins_policies.kernels import cpu, reference, regions
+from transformed import assert_close_to, random_transformed_call
 native = cpu.load(sys.argv[1])
 cpu.library = lambda: native
 for seed in range(1000, 1120):
@@ -316,6 +317,16 @@ for seed in range(1000, 1120):
     for level in range(3):
         assert_matches_reference(cpu.attend(call, packing, level), call, packing)
         cpu.quantize(torch.randn(1, 2, 3, seed % 37 + 1, seed % 71 + 1), packing.key_bits, packing.group_size, level)
+for seed in range(1000, 1040):
+    call, packing = random_transformed_call(seed)
+    for level in range(3):
+        assert_close_to(cpu.attend(call, packing, level), reference.attend(call, packing))
+        cpu.fit(torch.randn(1, *packing.keys.mean.shape, 128).unsqueeze(2), torch.ones(128), packing.keys, level)
+    call = joined(call)
+    for name, x in (*call.keys.blocks.items(), *call.values.blocks.items()):  # as a crafted file might have them
+        x.copy_(torch.randint(-(2**31), 2**31, x.shape))
+    for level in range(3):
+        cpu.attend(call, packing, level)
 print("clean", flush=True)
 regions.checked_entries = lambda segment, form: 50  # more than there are: the sanitizer must notice
 call, packing = next(c for c in map(random_call, range(100)) if c[0].keys.blocks and c[0].mask is None)

@@ -45,11 +45,19 @@ def calibrate(
     """
     if not isinstance(policy, str):
         raise KVPluginsError(f"policy must be a spec, not {type(policy).__name__}. Pass a text as text=.")
+    if not (tokenizer is None or callable(tokenizer)):
+        raise KVPluginsError(f"Expected the model's tokenizer, not a {type(tokenizer).__name__}. Pass a text as text=.")
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
     is_loaded = isinstance(model, torch.nn.Module)
     model = peft.without_wrappers(model) if is_loaded else model
     stand_ins = stand_ins_for(model, policy)
     if not is_loaded and (output is None or text is not None):
         raise KVPluginsError("A calibration needs the loaded model, not its config. Load it with from_pretrained.")
+    if is_loaded and not hasattr(model, "generate"):
+        raise KVPluginsError(
+            f"A calibration needs a model that predicts tokens, not {type(model).__name__}. Load it with its head, as "
+            "AutoModelForCausalLM does. The result serves the model without one too."
+        )
     ours = likeness(model, build.describe(model))
     if is_loaded and not ours.weights:
         raise KVPluginsError("This model has no weights that could be read. Load it with from_pretrained.")
@@ -115,8 +123,7 @@ def _measured(
 def _target(ours: Likeness, output: object) -> Path:
     """The file to write, in a folder that has just proved writable."""
     if output is not None:
-        path = paths.checked(output)
-        path = path / folders.SHIPPED_NAME if os.path.isdir(path) else path
+        path = folders.named_file(output)
         calibration_format.check_replaceable(path)
     else:
         earlier = next((path for path in folders.cached_files(ours.shape) if _is_for(path, ours)), None)

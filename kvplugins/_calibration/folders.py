@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._format import paths
 from ..hf import shipped
 
 _STEM = "kvplugins-calibration"
@@ -24,6 +25,12 @@ def cached_name(shape: str, mark: str) -> str:
 def cached_files(shape: str) -> list[Path]:
     """Those for models of this shape."""
     return _files(cache_folder(), cached_name(shape, "*"))
+
+
+def named_file(name: Any) -> Path:
+    """The file that a caller names, or the one in a folder."""
+    path = paths.checked(name)
+    return path / SHIPPED_NAME if os.path.isdir(path) or os.fsdecode(name).endswith(("/", os.sep)) else path
 
 
 def shipped_files(model: Any) -> Iterator[Path]:

@@ -62,7 +62,7 @@ class Sums:
                 f"{_shapes(found)}. The host sums them, so they must not depend on the number of tokens."
             )
         for name, x in found.items():
-            sums[name] += x
+            sums[name] += x.cpu()
 
     def concluded(self, layers: Iterable[Layer]) -> dict[int, dict[str, Tensor]]:
         """For those of `layers` that were measured. A model may leave a layer empty."""
@@ -88,6 +88,8 @@ class Sums:
         for name, x in found.items():
             if not (isinstance(name, str) and isinstance(x, Tensor)):
                 raise KVPluginsError(f"{caller} must return a dict of tensors, but {name!r} is a {type(x).__name__}.")
+            if x.is_complex() or x.layout != torch.strided:
+                raise KVPluginsError(f"{caller} must return dense tensors of real numbers, but {name!r} is not one.")
             if not bool(x.isfinite().all()):
                 raise KVPluginsError(f"{caller} returned NaN or infinity in {name!r} for layer {layer.index}.")
         return found

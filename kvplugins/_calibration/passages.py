@@ -73,9 +73,8 @@ def given_passages(text: object, tokenizer: Any, length: int, vocabulary: int) -
     elif isinstance(text, Tensor) and text.dtype in (torch.int32, torch.int64):
         ids = text.flatten().long().cpu()
     else:
-        raise KVPluginsError(
-            f"text must be a string or a tensor of token ids, not {type(text).__name__}. Read a file first."
-        )
+        found = f"one of {text.dtype}" if isinstance(text, Tensor) else f"a {type(text).__name__}"
+        raise KVPluginsError(f"text must be a string or a tensor of integer token ids, not {found}.")
     if len(ids) < MIN_TOKENS:
         raise KVPluginsError(
             f"The text has {len(ids)} tokens, and a calibration needs at least {MIN_TOKENS}. About 8,000 do well. "

@@ -13,7 +13,6 @@ from .._architecture import Architecture
 from .._calibratable import ATTACHED, Calibratable
 from .._errors import KVPluginsError
 from .._format import calibration as calibration_format
-from .._format import paths
 from .._identity.likeness import Likeness, difference, likeness
 from ..hf import shipped
 from . import folders
@@ -78,7 +77,7 @@ class Source:
             cached = folders.cached_files(self._likeness.shape)
             files = chain(cached, folders.shipped_files(self._model))
         else:
-            cached, files = [], chain([paths.checked(given)])
+            cached, files = [], chain([folders.named_file(given)])
         for path in files:
             where = repr(os.fspath(path))
             try:
@@ -101,6 +100,9 @@ class Source:
         command, arguments = ["kvplugins", "calibrate", shipped.name_of(self._model) or "MODEL"], "model, tokenizer"
         if spec.split("(")[0] != DEFAULT_SPEC:
             command, arguments = [*command, "--policy", spec], f"{arguments}, {spec!r}"
+        if not (self._given is None or isinstance(self._given, Kept)):
+            path = os.fspath(folders.named_file(self._given))
+            command, arguments = [*command, "--output", path], f"{arguments}, output={path!r}"
         return f"Run this once: {shlex.join(command)} (or in Python, kvplugins.calibrate({arguments}))."
 
 

@@ -17,6 +17,7 @@ score.row_state.<name>      the score's own, `[batch, ...]`
 summaries.<name>            what a selection's `summarize` made, `[batch, heads, blocks, ...]`
 <role>.blocks.<name>@<head> what `encode` made for one head alone, `[batch, 1, blocks, ...]`
 shifts                      int64 `[batch, positions]`: position ids less ranks, to their last change, unless all are 0
+frequencies                 float32 `[batch, pairs]`: those of the layer's rotation, if the codec needs positions
 calibration                 a scalar: the first 60 bits of the digest of the codec's calibration, if it has one
 
 The roles are `keys` and `values`.
@@ -28,11 +29,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._architecture import Layer
 from .._calibratable import Calibratable, calibration_of
 from .._policy import Codec, Retention, Score, Window
 from .._storage.entries import KEYS, VALUES, Entries, count_of, named, of_role
 
 _ROLES = ("keys", "values")
+_ROUNDING = 1e-5  # relative; how far apart two machines may compute a frequency
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class Record:
     real: Tensor | None
     positions: Tensor | None
     shifts: Tensor | None
+    frequencies: Tensor | None
     calibration: int | None
     score: dict[str, Tensor] = field(default_factory=dict)
     summaries: Entries = field(default_factory=dict)
@@ -60,6 +64,13 @@ class Record:
 def calibration_mark(codec: Codec | None) -> int | None:
     """Codes mean nothing under another calibration, so a record says which it had."""
     return int(calibration_of(codec).digest[:15], 16) if isinstance(codec, Calibratable) else None
+
+
+def frequencies_of(layer: Layer, codec: Codec | None, rows: int) -> Tensor | None:
+    """Keys that a codec has turned back come out wrong under another rotation, so a record says which it had."""
+    if not (codec and codec.needs_positions and layer.rotation and layer.rotation.frequencies):
+        return None
+    return torch.tensor(layer.rotation.frequencies, dtype=torch.float32, device="cpu").repeat(rows, 1)
 
 
 def to_tensors(record: Record) -> dict[str, Tensor]:
@@ -76,6 +87,8 @@ def to_tensors(record: Record) -> dict[str, Tensor]:
         tensors["positions"] = record.positions
     if record.shifts is not None:
         tensors["shifts"] = record.shifts
+    if record.frequencies is not None:
+        tensors["frequencies"] = record.frequencies
     if record.calibration is not None:
         tensors["calibration"] = torch.tensor(record.calibration)
     return tensors | named("score", record.score) | named("summaries", record.summaries)
@@ -92,6 +105,7 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
         real=tensors.get("real"),
         positions=tensors.get("positions"),
         shifts=tensors.get("shifts"),
+        frequencies=tensors.get("frequencies"),
         calibration=int(tensors["calibration"]) if "calibration" in tensors else None,
         score=of_role("score", tensors),
         summaries=of_role("summaries", tensors),
@@ -103,12 +117,21 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
     return record
 
 
+def check_coding(record: Record, layer: Layer, codec: Codec | None) -> None:
+    """Raise a `ValueError` unless `codec`, which seals, would read the record's blocks as they were meant."""
+    if record.calibration != calibration_mark(codec):
+        raise ValueError("it was made with another calibration")
+    theirs, ours = record.frequencies, frequencies_of(layer, codec, len(record.exact[KEYS]))
+    if theirs is None and ours is None:
+        return
+    if theirs is None or ours is None or not (theirs.shape == ours.shape and theirs.cpu().allclose(ours, _ROUNDING, 0)):
+        raise ValueError("it was made with another rotation; note that model.to(dtype) rounds a model's own")
+
+
 def check(
     record: Record, *, empty_blocks: Entries, first_tokens: int, retention: Window | Retention, codec: Codec | None
 ) -> None:
     """Raise a `ValueError` unless the record is one that such a layer can have written. `codec` is one that seals."""
-    if record.calibration != calibration_mark(codec):
-        raise ValueError("it was made with another calibration")
     rows, heads, exact_tokens, _ = record.exact[KEYS].shape
     stored = record.blocks * (codec.block_tokens if codec else 0) + exact_tokens
     expect_like("blocks", record.sealed, empty_blocks, record.blocks)

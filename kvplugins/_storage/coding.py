@@ -42,7 +42,9 @@ def encode(codec: Codec, x: Tensor, site: Site, positions: Tensor | None = None)
     batch, heads, blocks = x.shape[:3]
     for name, part in parts.items():
         head = head_of(name, part) if part.ndim >= 3 else None
-        if part.shape[:3] != (batch, heads if head is None or head >= heads else 1, blocks):
+        if head is not None and head >= heads > 1:
+            raise KVPluginsError(f"{type(codec).__name__}.encode returned {name!r}, but the last head is {heads - 1}.")
+        if part.shape[:3] != (batch, heads if head is None else 1, blocks):
             raise KVPluginsError(
                 f"{type(codec).__name__}.encode returned {name!r} with the shape {tuple(part.shape)}. Every encoded "
                 f"tensor must keep the first three axes of its input, [batch, heads, blocks] = {tuple(x.shape[:3])}."

@@ -215,12 +215,14 @@ class History:
             real=_clone(self.padding.real),
             positions=_clone(self.keeper.positions),
             shifts=_clone(self.numbering.settled(self.padding).shifts) if self.numbering else None,
+            frequencies=layer_format.frequencies_of(self._layer, self.store.codec, self.store.exact.rows),
             calibration=layer_format.calibration_mark(self.store.codec),
         )
 
     def restore(self, record: layer_format.Record) -> None:
         """Fill an empty history with copies, after checking that they fit it."""
         store = self.store
+        layer_format.check_coding(record, self._layer, store.codec)
         layer_format.check(
             record,
             empty_blocks=store.sealed.read() if store.codec else {},
