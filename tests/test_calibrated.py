@@ -89,6 +89,17 @@ def test_bits_is_the_mean_with_scales_and_the_plan_knows_it(bits):
         )
 
 
+@pytest.mark.parametrize("name", ["bart", "mimo_v2_flash"])
+def test_the_plan_has_the_shapes_that_were_measured(name):
+    plan = kvplugins.plan(calibrated(name), "calibrated")
+    assert 0 < plan.nbytes(10**4) < kvplugins.plan(calibrated(name)).nbytes(10**4) / 4
+
+
+def test_a_model_that_cannot_continue_by_chunks_is_measured_token_by_token():
+    model, ids = calibrated("blt"), models.tokens(140)
+    assert 0 < error(models.generate(model, ids, FINE, 2).logits, models.generate(model, ids, "auto", 2).logits) < 0.1
+
+
 def test_heads_get_bytes_by_their_worth_and_each_kind_of_layer_has_the_mean():
     def layer(window, *worths):
         worth = torch.tensor(worths).unsqueeze(1).expand(-1, 64)

@@ -245,6 +245,10 @@ def test_a_file_in_the_models_folder_is_found_after_the_users_own(folder, tmp_pa
     with pytest.raises(KVPluginsError, match="no calibration file at.*--output elsewhere"):
         found(model, calibration="elsewhere")
 
+    next(home.iterdir()).write_text("damaged")
+    with pytest.warns(UserWarning, match="is not a calibration file.*is used instead"):
+        assert found(model) is shipped_one
+
     shutil.rmtree(home)
     calibrate(models.build("llama", seed=1, vocab_size=256), output=path)
     with pytest.raises(KVPluginsError, match="was made for another model: its weights differ"):

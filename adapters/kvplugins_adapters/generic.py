@@ -34,24 +34,29 @@ class Generic(kvplugins.Adapter):
         decoder = decoder_of(config)
         dtype = first_set(decoder, "dtype") or first_set(config, "dtype")
 
+        # In the decoder's copy of an encoder-decoder's config, this field is back at its default.
+        query_heads = first_set(config, "decoder_attention_heads") or first_set(decoder, "decoder_attention_heads")
+
         def changes(layer: kvplugins.Layer) -> dict[str, Any]:
             return {
                 "parts": _PARTS.get(layer.kind),
                 "dtype": dtype if isinstance(dtype, torch.dtype) else torch.float32,
-                **_sizes(decoder.per_layer_config[layer.index], layer.window is not None),
+                **_sizes(decoder.per_layer_config[layer.index], layer.window is not None, query_heads),
             }
 
         return change_layers(architecture, changes)
 
 
-def _sizes(config: Any, sliding: bool) -> dict[str, Any]:
+def _sizes(config: Any, sliding: bool, query_heads: int | None) -> dict[str, Any]:
     def size(*names: str) -> int:
         value = first_set(config, *(f"swa_{name}" for name in names if sliding), *names)
         return value if isinstance(value, int) else 0
 
-    query_heads = size("decoder_attention_heads", "num_attention_heads", "num_decoder_attention_heads") or 1
+    query_heads = query_heads or size("num_attention_heads", "num_decoder_attention_heads") or 1
     heads = size("num_key_value_heads", "num_kv_heads") or query_heads
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         heads = 1
+    if config.model_type == "mimo_v2_flash" and sliding:  # only its modeling code says so
+        heads *= 2
     dim = size("head_dim", "attention_head_dim", "d_kv", "dim_head") or size("hidden_size") // query_heads
     return {"heads": heads, "key_dim": dim, "value_dim": size("v_head_dim") or dim}

@@ -121,7 +121,8 @@ class Runner:
     @torch.enable_grad()
     def _scaled_gradients(self, cache: Any, ids: Tensor, new: int, scale: float) -> Sequence[Tensor]:
         leaves = [x.requires_grad_() for layer in self._filled_layers(cache) for x in (layer.keys, layer.values)]
-        step = 1 if "restarts" in self._scans else new
+        takes_chunks = "restarts" not in self._scans and not self._plan.architecture.session_obstacle
+        step = new if takes_chunks else 1
         ends = range(len(ids) - new + step, len(ids) + 1, step)
         # A recurrent layer that goes token by token writes over its state, which the backward pass still needs.
         with torch.autograd.graph.allow_mutation_on_saved_tensors() if self._scans - {"resumes"} else nullcontext():

@@ -3,6 +3,7 @@
 import copy
 import os
 import shlex
+import warnings
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -59,6 +60,8 @@ class Source:
         for where, calibrations in self._candidates(obstacles, spec):
             for calibration in calibrations:
                 if calibration.policy == name and calibration.version == author.calibration_version:
+                    if obstacles:
+                        warnings.warn(" ".join([*obstacles, f"{where} is used instead."]), stacklevel=1)
                     return calibration
                 if calibration.policy == name:
                     obstacles.append(

@@ -81,7 +81,8 @@ def header_of(
 def positions_of(runs: Tensor) -> tuple[Tensor, Tensor]:
     """For `[..., runs]`, the int64 `[..., 128]` that fast pairs turn by, and those of slow pairs. See `turning`."""
     runs, tokens = runs.long(), torch.arange(BLOCK, device=runs.device)
-    latest = torch.searchsorted(runs % BLOCK, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
+    firsts = (runs % BLOCK).contiguous()
+    latest = torch.searchsorted(firsts, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
     positions = tokens + (runs // BLOCK).gather(-1, latest.clamp_min(0))
     is_one_run = runs[..., :1] == runs[..., -1:]
     return positions, torch.where(is_one_run, positions[..., BLOCK // 2, None], positions)
