@@ -246,7 +246,7 @@ def test_a_file_in_the_models_folder_is_found_after_the_users_own(folder, tmp_pa
         found(model, calibration="elsewhere")
 
     next(home.iterdir()).write_text("damaged")
-    with pytest.warns(UserWarning, match="is not a calibration file.*is used instead"):
+    with pytest.warns(UserWarning, match="is truncated.*is used instead"):
         assert found(model) is shipped_one
 
     shutil.rmtree(home)

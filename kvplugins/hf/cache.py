@@ -67,10 +67,15 @@ class PluginCache(LayerStack, DynamicCache):
         result = layer.update(keys, values)
         if self._shares_budgets:
             if isinstance(result[0], Handle) and result[0].step.listeners:
-                result[0].step.listeners.append(lambda asked: self.share_budgets())
+                result[0].step.listeners.append(lambda asked: self._share_if_due(kv))
             else:
-                self.share_budgets()
+                self._share_if_due(kv)
         return result
+
+    def _share_if_due(self, kv: KVPart) -> None:
+        """A look at all layers after each one's update would cost most steps more than their updates do."""
+        if isinstance(kv, Engine) and kv.scored and kv.scored.is_due:
+            self.share_budgets()
 
     def _update_placed(self, kv: KVPart, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         if kv is self._next_kv(-1):
