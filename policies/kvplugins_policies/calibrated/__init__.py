@@ -1,6 +1,6 @@
 """A transform codec that is fitted to the model, and attended packed. docs/calibration.md explains it.
 
-KVTC (Staniszewski and Łańcucki, 2025, arXiv 2511.01815) stores caches by a related transform. The codes are those of
+KVTC (arXiv 2511.01815) stores caches by a related transform, and unpacks them to attend. The codes are those of
 trellis-coded quantization (Marcellin and Fischer, 1990).
 """
 
