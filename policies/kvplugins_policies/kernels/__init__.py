@@ -31,7 +31,9 @@ def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) 
         return cpu.attend(attention, packing)
     if isinstance(packing, Transform):
         is_packed = attention.keys.blocks or (attention.segments and attention.segments[0].sealed)
-        return tiled.attend(attention, packing) if is_packed and attention.query.dtype in abi.FORMATS else None
+        query = attention.query
+        is_step = query.shape[2] <= tiled.MAX_QUERIES
+        return tiled.attend(attention, packing) if is_packed and is_step and query.dtype in abi.FORMATS else None
     if attention.query.is_cuda and _enabled() and packing and attention.keys.blocks:
         return gpu.attend(attention, packing)
     return None

@@ -11,6 +11,9 @@ from . import reference, transform
 from .layout import checked_form
 from .transform import Coder, Transform
 
+MAX_QUERIES = 8
+"""The scores of more would take as much memory as the decoded layer does."""
+
 
 def attend(call: kvplugins.Attention, packing: Transform) -> Tensor:
     """`reference.attend`. The scores of all columns are held at once, since a step has few queries."""
