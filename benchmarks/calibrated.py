@@ -3,12 +3,11 @@
 Run `kvplugins calibrate HuggingFaceTB/SmolLM2-135M-Instruct` first.
 """
 
-from statistics import median
+from functools import partial
 
 import torch
 
-from common import DYNAMIC, load, maker, random_ids, run, step_ms
-from kvplugins._tools import measure
+from common import DYNAMIC, load, maker, random_ids, report_added_ms, report_prefill, run
 from kvplugins.hf.forward import feed
 from kvplugins.hf.stock import cache_bytes
 
@@ -45,24 +44,12 @@ def context(options):
     """the time that 8,000 tokens add to a step, over that of the same cache at 64"""
     for dtype in (torch.float32, torch.bfloat16):
         model, names = load(dtype, options.device), [DYNAMIC, "kivi", *SPECS[:2]]
-        source = real_tokens(model)
-        ms = step_ms(model, {(name, n): filled(model, name, n, source) for name in names for n in (64, 8064)}, steps=30)
-        added = {name: ms[name, 8064] - ms[name, 64] for name in names}
-        for name in names:
-            ratio = added[name] / added[DYNAMIC]
-            print(f"{dtype} {name:20} {ms[name, 64]:5.1f} ms {added[name]:+7.1f} ms  {ratio:.3f}x")
+        report_added_ms(model, names, partial(filled, model, source=real_tokens(model)), steps=30)
 
 
 def prefill(options):
     """2,000 tokens, float32; the median of 8 rounds, in both orders"""
-    model = load(torch.float32, options.device)
-    ids, times = random_ids(model, 2000), {name: [] for name in (DYNAMIC, SPECS[1])}
-    for order in 4 * [list(times), list(reversed(times))]:
-        for name in order:
-            times[name].append(measure.seconds(model.device, feed, model, maker(model, name)(2000), ids, None, 2000))
-    for name in times:
-        ratio = median(ours / stock for ours, stock in zip(times[name], times[DYNAMIC]))
-        print(f"{name:20} {median(times[name]):.2f} s  {ratio:.3f}x")
+    report_prefill(load(torch.float32, options.device), [DYNAMIC, SPECS[1]], repeats=4)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+from itertools import permutations
 from pathlib import Path
 from statistics import median
 
@@ -10,6 +11,7 @@ import transformers
 
 import kvplugins
 from kvplugins._tools import measure
+from kvplugins.hf.forward import feed
 from kvplugins.hf.stock import stock_caches
 from kvplugins_policies.kernels import cpu
 
@@ -88,3 +90,24 @@ def step_ms(model, caches, rows=1, steps=40):
 
 def random_ids(model, tokens):
     return torch.randint(10, 1000, (1, tokens), generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+def report_added_ms(model, names, fill, steps=40):
+    """What 8,000 tokens add to a step of each cache, over the stock cache's. `fill` takes a name and a length."""
+    ms = step_ms(model, {(name, n): fill(name, n) for name in names for n in (64, 8064)}, steps=steps)
+    added = {name: ms[name, 8064] - ms[name, 64] for name in names}
+    for name in names:
+        ratio = added[name] / added[DYNAMIC]
+        print(f"{model.dtype} {name:20} {ms[name, 64]:5.1f} ms {added[name]:+7.1f} ms  {ratio:.3f}x")
+
+
+def report_prefill(model, names, repeats, tokens=2000):
+    """The median prefill of each cache, over rounds that take every order so many times."""
+    ids, times = random_ids(model, tokens), {name: [] for name in names}
+    for order in repeats * list(permutations(names)):
+        for name in order:
+            cache = maker(model, name)(tokens)
+            times[name].append(measure.seconds(model.device, feed, model, cache, ids, None, tokens))
+    for name in names:
+        ratio = median(ours / stock for ours, stock in zip(times[name], times[DYNAMIC]))
+        print(f"{name:20} {median(times[name]):.2f} s  {ratio:.3f}x")

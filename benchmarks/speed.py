@@ -1,12 +1,26 @@
 """Decode and prefill time beside the stock caches, interleaved in one run. docs/performance.md has the figures."""
 
-from itertools import permutations
+from functools import partial
 from statistics import mean, median
 
 import torch
 import transformers
 
-from common import DYNAMIC, HQQ, QUANTO, STATIC, available, filled, load, maker, random_ids, run, step_ms
+from common import (
+    DYNAMIC,
+    HQQ,
+    QUANTO,
+    STATIC,
+    available,
+    filled,
+    load,
+    maker,
+    random_ids,
+    report_added_ms,
+    report_prefill,
+    run,
+    step_ms,
+)
 from kvplugins._tools import measure
 from kvplugins.hf.forward import feed
 
@@ -18,12 +32,7 @@ def context(options):
     for dtype in (torch.float32, torch.bfloat16):
         model = load(dtype, options.device)
         names = list(available(model, [DYNAMIC, *OURS] + ([STATIC, QUANTO, HQQ] if options.peers else [])))
-        ms = step_ms(model, {(name, n): filled(model, name, n) for name in names for n in (64, 8064)})
-        added = {name: ms[name, 8064] - ms[name, 64] for name in names}
-        for name in names:
-            print(
-                f"{dtype} {name:20} {ms[name, 64]:5.1f} ms {added[name]:+7.1f} ms  {added[name] / added[DYNAMIC]:.3f}x"
-            )
+        report_added_ms(model, names, partial(filled, model))
 
 
 def short(options):
@@ -40,14 +49,7 @@ def short(options):
 
 def prefill(options):
     """2,000 tokens, float32; the median of 12 rounds, which take every order twice"""
-    model = load(torch.float32, options.device)
-    ids, times = random_ids(model, 2000), {name: [] for name in (DYNAMIC, "auto", "kivi")}
-    for order in 2 * list(permutations(times)):
-        for name in order:
-            times[name].append(measure.seconds(model.device, feed, model, maker(model, name)(2000), ids, None, 2000))
-    for name in times:
-        ratio = median(ours / stock for ours, stock in zip(times[name], times[DYNAMIC]))
-        print(f"{name:20} {median(times[name]):.2f} s  {ratio:.3f}x")
+    report_prefill(load(torch.float32, options.device), [DYNAMIC, "auto", "kivi"], repeats=2)
 
 
 def batch(options):

@@ -102,7 +102,8 @@ def _measured(
     needs = {need for sums in all_sums for need in sums.author.calibration_needs}
     if "gradients" in needs and any(weight.is_inference() for weight in model.parameters()):
         raise KVPluginsError("This calibration needs gradients. Load the model outside torch.inference_mode().")
-    runner, architecture = Runner(model), build.describe(model)
+    runner = Runner(model)
+    architecture = runner.architecture
     limits = [position_limit(model.config), architecture.rope_switch]
     length = passages.passage_length(min((n - architecture.prefix_tokens for n in limits if n), default=None))
     texts: Iterable[Tensor]

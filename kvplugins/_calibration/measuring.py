@@ -53,9 +53,9 @@ class Sums:
     def add(self, sample: Sample) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             found = self._checked("measure", self.author.measure(self._own_copy(sample)), sample.layer)
-        sums = self._sums.setdefault(
-            sample.layer.index, {name: torch.zeros(x.shape, dtype=torch.float64) for name, x in found.items()}
-        )
+        if (index := sample.layer.index) not in self._sums:
+            self._sums[index] = {name: torch.zeros(x.shape, dtype=torch.float64) for name, x in found.items()}
+        sums = self._sums[index]
         if _shapes(sums) != _shapes(found):
             raise KVPluginsError(
                 f"{self.author.__name__}.measure returned {_shapes(sums)} for layer {sample.layer.index}, and then "

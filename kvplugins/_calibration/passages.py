@@ -1,6 +1,7 @@
 """The text that a model is measured on: the user's, or what the model writes itself."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def given_passages(text: object, tokenizer: Any, length: int, vocabulary: int) -
     if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
         raise KVPluginsError(f"The text has token ids outside the model's {vocabulary:,}. Use its own tokenizer.")
     count = min(-(-len(ids) // length), _MAX_GIVEN_PASSAGES)
-    return [part[:length] for part in ids.tensor_split(count) if len(part) >= MIN_TOKENS // 2]
+    return [part[:length] for part in ids.tensor_split(count)]
 
 
 def own_passage_count(length: int) -> int:
@@ -121,11 +122,9 @@ def _tokens(tokenizer: Any, text: str, **options: Any) -> Tensor:
 
 def _asking(tokenizer: Any, question: str) -> Tensor:
     """The opening of a chat."""
-    if not getattr(tokenizer, "chat_template", None):
-        return _tokens(tokenizer, f"User: {question}\nAssistant:")
-    try:
-        chat = [{"role": "user", "content": question}]
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    except Exception:  # a template is a program, which may want other fields or roles
-        return _tokens(tokenizer, f"User: {question}\nAssistant:")
-    return _tokens(tokenizer, text, add_special_tokens=False)
+    if getattr(tokenizer, "chat_template", None):
+        with suppress(Exception):  # a template is a program, which may want other fields or roles
+            chat = [{"role": "user", "content": question}]
+            text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+            return _tokens(tokenizer, text, add_special_tokens=False)
+    return _tokens(tokenizer, f"User: {question}\nAssistant:")

@@ -44,8 +44,9 @@ class _QueryProbe(Score):
 class Runner:
     def __init__(self, model: Any) -> None:
         self._model, self._plan = model, build.plan(model, "full")
-        self._layers = {layer.index for layer in measured_layers(self._plan.architecture)}
-        self._scans = {layer.scan for layer in self._plan.architecture.layers}
+        self.architecture = self._plan.architecture
+        self._layers = {layer.index for layer in measured_layers(self.architecture)}
+        self._scans = {layer.scan for layer in self.architecture.layers}
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
         self.generator = torch.Generator().manual_seed(0)
         """The only source of chance, so that a calibration can be repeated, and leaves torch's own alone."""
@@ -121,7 +122,7 @@ class Runner:
     @torch.enable_grad()
     def _scaled_gradients(self, cache: Any, ids: Tensor, new: int, scale: float) -> Sequence[Tensor]:
         leaves = [x.requires_grad_() for layer in self._filled_layers(cache) for x in (layer.keys, layer.values)]
-        takes_chunks = "restarts" not in self._scans and not self._plan.architecture.session_obstacle
+        takes_chunks = "restarts" not in self._scans and not self.architecture.session_obstacle
         step = new if takes_chunks else 1
         ends = range(len(ids) - new + step, len(ids) + 1, step)
         # A recurrent layer that goes token by token writes over its state, which the backward pass still needs.

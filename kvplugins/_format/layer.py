@@ -32,10 +32,10 @@ from torch import Tensor
 from .._architecture import Layer
 from .._calibratable import Calibratable, calibration_of
 from .._policy import Codec, Retention, Score, Window
+from .._rounding import BETWEEN_MACHINES
 from .._storage.entries import KEYS, VALUES, Entries, count_of, named, of_role
 
 _ROLES = ("keys", "values")
-_ROUNDING = 1e-5  # relative; how far apart two machines may compute a frequency
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +124,11 @@ def check_coding(record: Record, layer: Layer, codec: Codec | None) -> None:
     theirs, ours = record.frequencies, frequencies_of(layer, codec, len(record.exact[KEYS]))
     if theirs is None and ours is None:
         return
-    if theirs is None or ours is None or not (theirs.shape == ours.shape and theirs.cpu().allclose(ours, _ROUNDING, 0)):
+    if (
+        theirs is None
+        or ours is None
+        or not (theirs.shape == ours.shape and theirs.cpu().allclose(ours, BETWEEN_MACHINES, 0))
+    ):
         raise ValueError("it was made with another rotation; note that model.to(dtype) rounds a model's own")
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from .._identity.digests import digest
 from .._identity.value import Identity
+from .._rounding import BETWEEN_MACHINES
 from ..hf.survey import RELEASE
 
 _VERSION_1_SAMPLES = 8192
-_ROUNDING = 1e-5  # relative; how far apart two machines may compute a derived buffer
 
 
 def describe(identity: Identity) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _derived_conflict(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str
     for name in sorted(ours.keys() & theirs.keys()):
         if theirs[name]["shape"] == ours[name]["shape"]:
             for a, b in zip(theirs[name]["numbers"], ours[name]["numbers"]):
-                if a != b and not cmath.isclose(complex(a), complex(b), rel_tol=_ROUNDING):
+                if a != b and not cmath.isclose(complex(a), complex(b), rel_tol=BETWEEN_MACHINES):
                     return name
     return None
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 from collections import defaultdict
 from functools import lru_cache
@@ -13,13 +12,11 @@ import torch
 from torch import nn
 
 from .._architecture import Architecture
+from .._rounding import differ_only_by_dtype
 from ..hf.survey import Slot, survey
 from .digests import scattered
 
 _SAMPLES = 16
-# Room for rounding to bfloat16, which keeps 8 bits, and to float16, whose smallest step is 2**-24.
-_RELATIVE_ERROR = 2**-7
-_ABSOLUTE_ERROR = 2**-24
 
 
 class Weight(NamedTuple):
@@ -78,11 +75,7 @@ def _are_among(some: tuple[Weight, ...], others: tuple[Weight, ...]) -> bool:
     candidates = defaultdict(list)
     for other in others:
         candidates[other.layer, other.size].append(other.numbers)
-    return all(any(_are_close(x.numbers, numbers) for numbers in candidates[x.layer, x.size]) for x in some)
-
-
-def _are_close(some: tuple[float, ...], others: tuple[float, ...]) -> bool:
-    return all(math.isclose(a, b, rel_tol=_RELATIVE_ERROR, abs_tol=_ABSOLUTE_ERROR) for a, b in zip(some, others))
+    return all(any(differ_only_by_dtype(x.numbers, numbers) for numbers in candidates[x.layer, x.size]) for x in some)
 
 
 _known: WeakKeyDictionary[nn.Module, tuple[object, tuple[Weight, ...]]] = WeakKeyDictionary()

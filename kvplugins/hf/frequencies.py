@@ -12,12 +12,10 @@ from torch import nn
 
 from .._architecture import Layer
 from .._rotation import Rotation
+from .._rounding import differ_only_by_dtype
 
 Frequencies = tuple[float, ...]
 
-# Room for rounding to bfloat16, which keeps 8 bits, and to float16, whose smallest step is 2**-24.
-_RELATIVE_ERROR = 2**-7
-_ABSOLUTE_ERROR = 2**-24
 # These compute their frequencies anew at each call.
 _IGNORE_THEIR_BUFFERS = {"PhimoeRotaryEmbedding"}
 # Where transformers imports a checkpoint's own code, which may come with a stock config.
@@ -80,7 +78,4 @@ def _matched(rotation: Rotation, buffers: frozenset[Frequencies]) -> Rotation | 
 
 
 def _is_rounding_of(buffer: Frequencies, frequencies: Frequencies) -> bool:
-    return len(buffer) == len(frequencies) and all(
-        math.isclose(held, abs(computed), rel_tol=_RELATIVE_ERROR, abs_tol=_ABSOLUTE_ERROR)
-        for held, computed in zip(buffer, frequencies)
-    )
+    return len(buffer) == len(frequencies) and differ_only_by_dtype(buffer, map(abs, frequencies))

@@ -15,6 +15,14 @@ MAX_EXACT_FIRST = 4096
 _TOLERANCES = {2: 0.45, 4: 0.11, 8: 0.01}
 
 
+def check_exact_tokens(residual: int, exact_first: int) -> None:
+    """The options that `calibrated` has too."""
+    if residual < 0:
+        raise ValueError(f"residual must not be negative, but is {residual}.")
+    if not 0 <= exact_first <= MAX_EXACT_FIRST:
+        raise ValueError(f"exact_first must be from 0 to {MAX_EXACT_FIRST}, not {exact_first}.")
+
+
 @dataclass(frozen=True)
 class Kivi(kvplugins.Codec):
     """Keys quantized per channel and values per token, bit-packed. The first and the latest tokens stay exact."""
@@ -31,10 +39,7 @@ class Kivi(kvplugins.Codec):
     def __post_init__(self) -> None:
         if not 1 <= self.group_size <= MAX_GROUP_SIZE:
             raise ValueError(f"group_size must be from 1 to {MAX_GROUP_SIZE}, not {self.group_size}.")
-        if self.residual < 0:
-            raise ValueError(f"residual must not be negative, but is {self.residual}.")
-        if not 0 <= self.exact_first <= MAX_EXACT_FIRST:
-            raise ValueError(f"exact_first must be from 0 to {MAX_EXACT_FIRST}, not {self.exact_first}.")
+        check_exact_tokens(self.residual, self.exact_first)
 
     @property
     def block_tokens(self) -> int:

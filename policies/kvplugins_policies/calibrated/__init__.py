@@ -13,7 +13,7 @@ import kvplugins
 
 from .. import kernels
 from ..kernels import transform, turning
-from ..kivi import MAX_EXACT_FIRST
+from ..kivi import check_exact_tokens
 from . import encoding, statistics, tables
 
 
@@ -33,10 +33,7 @@ class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
     def __post_init__(self) -> None:
         if not 1 <= self.bits <= 6:
             raise ValueError(f"bits must be from 1 to 6, not {self.bits}.")
-        if self.residual < 0:
-            raise ValueError(f"residual must not be negative, but is {self.residual}.")
-        if not 0 <= self.exact_first <= MAX_EXACT_FIRST:
-            raise ValueError(f"exact_first must be from 0 to {MAX_EXACT_FIRST}, not {self.exact_first}.")
+        check_exact_tokens(self.residual, self.exact_first)
 
     @property
     def tolerance(self) -> float:

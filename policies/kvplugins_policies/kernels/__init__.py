@@ -9,7 +9,7 @@ from torch import Tensor
 import kvplugins
 
 from . import abi, cpu, fitting, gpu, reference, tiled
-from .layout import Packing
+from .layout import Packing, has_blocks
 from .reference import dequantize
 from .transform import Coder, Transform
 
@@ -30,10 +30,8 @@ def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) 
     if attention.query.is_cpu and _enabled() and cpu.is_faster(attention):
         return cpu.attend(attention, packing)
     if isinstance(packing, Transform):
-        is_packed = attention.keys.blocks or (attention.segments and attention.segments[0].sealed)
-        query = attention.query
-        is_step = query.shape[2] <= tiled.MAX_QUERIES
-        return tiled.attend(attention, packing) if is_packed and is_step and query.dtype in abi.FORMATS else None
+        is_step = attention.query.shape[2] <= tiled.MAX_QUERIES and attention.query.dtype in abi.FORMATS
+        return tiled.attend(attention, packing) if is_step and has_blocks(attention) else None
     if attention.query.is_cuda and _enabled() and packing and attention.keys.blocks:
         return gpu.attend(attention, packing)
     return None

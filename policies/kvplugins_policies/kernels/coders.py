@@ -47,7 +47,7 @@ def _described(transform: Transform) -> _Described:
     )
     if turning:
         struct.pairs, struct.fast_pairs = len(turning.rates), turning.fast_pairs
-        struct.rates, struct.within_block = held(turning.rates.to(torch.int32)), held(turning.within_block)
+        struct.rates, struct.within_block = held(turning.rates), held(turning.within_block)
     return _Described(struct, tensors)
 
 

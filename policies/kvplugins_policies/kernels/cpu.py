@@ -14,7 +14,7 @@ import kvplugins
 
 from . import abi, coders, fitting, regions
 from .abi import FORMATS, MASK_FORMATS
-from .layout import Packing, block_shapes, broadcast, checked_form
+from .layout import Packing, block_shapes, broadcast, checked_form, has_blocks
 from .reference import REFIT_ROUNDS
 from .transform import Coder, Transform, header_length
 from .turning import BLOCK
@@ -79,7 +79,7 @@ def is_faster(call: kvplugins.Attention) -> bool:
     if call.sink_logits is not None and call.sink_logits.requires_grad and torch.is_grad_enabled():
         return False  # no gradient passes through the kernel
     rows = query.shape[1] * query.shape[2] // call.keys.tail.shape[1]
-    is_packed = call.keys.blocks or call.first_columns is not None or (call.segments and call.segments[0].sealed)
+    is_packed = has_blocks(call) or call.first_columns is not None
     needs_eager = call.softcap is not None or call.sink_logits is not None  # torch has no fused kernel for these
     if is_packed or needs_eager:
         return rows <= MAX_PACKED_ROWS

@@ -43,6 +43,11 @@ def block_shapes(depth: int, lanes: int, bits: int, group_size: int) -> tuple[tu
     return (-(-depth * bits // 8), lanes), (2, -(-lanes // group_size), depth)
 
 
+def has_blocks(call: kvplugins.Attention) -> bool:
+    """Whether any of a call's tokens are sealed, joined or in segments."""
+    return bool(call.keys.blocks or (call.segments and call.segments[0].sealed))
+
+
 def checked_form(call: kvplugins.Attention, packing: Packing | Transform | None) -> Form:
     """The form of a call, after checking that its query, tail and first tokens agree on it."""
     keys, values = call.keys, call.values

@@ -27,7 +27,7 @@ class Turning:
     channels: Tensor
     """int64 `[pairs, 2]`: those that turn together, the fastest first."""
     rates: Tensor
-    """int64 `[pairs]`: the phase that each position adds."""
+    """int32 `[pairs]`: the phase that each position adds."""
     fast_pairs: int
     """An even number, or all."""
 
@@ -51,7 +51,7 @@ class Turning:
 
 def _cos_and_sin(rates: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Each `[..., pairs, tokens]`."""
-    phases = positions.to(torch.int32).unsqueeze(-2) * rates.to(torch.int32).unsqueeze(1)
+    phases = positions.to(torch.int32).unsqueeze(-2) * rates.unsqueeze(1)
     angles = phases.float().mul_(2 * math.pi / _TURN)
     return angles.cos(), angles.sin_()
 
@@ -68,6 +68,6 @@ def turning_of(rotation: kvplugins.Rotation | None, device: torch.device) -> Tur
     with torch.inference_mode(False):
         return Turning(
             channels=torch.tensor(channels, device=device) + rotation.start,
-            rates=torch.tensor(rates, device=device),
+            rates=torch.tensor(rates, device=device).to(torch.int32),
             fast_pairs=min(fast + fast % 2, pairs),
         )
