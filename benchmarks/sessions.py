@@ -66,12 +66,12 @@ def identity(options):
         if name == "LoRA":
             model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
         session, ids = kvplugins.Session(model.eval()), random_ids(model, 1040)
-        first = seconds(model.device, session._follow_model)
+        first = seconds(model.device, session._served.identify)
         session.logits(ids[:, :1000])
         steps, checks = [], []
         for length in range(1001, 1041):  # each check follows a step, so the processor's caches are cold
             steps.append(seconds(model.device, session.logits, ids[:, :length]))
-            checks.append(seconds(model.device, session._follow_model))
+            checks.append(seconds(model.device, session._served.identify))
         check = median(checks)
         step = median(steps) - check
         print(

@@ -29,6 +29,8 @@ from .hf.patches import install as _install
 _install()  # before the imports below, so that an unsupported transformers gets a clear error
 
 from ._calibration.calibrate import calibrate  # noqa: E402
+from ._pool.pool import Pool  # noqa: E402
+from ._pool.stats import PoolStats  # noqa: E402
 from ._session.session import Session  # noqa: E402
 from ._tools.diff import diff  # noqa: E402
 from .hf.build import make_cache, plan  # noqa: E402
@@ -49,6 +51,8 @@ __all__ = [
     "PartPolicy",
     "Placement",
     "Policy",
+    "Pool",
+    "PoolStats",
     "Retention",
     "Rotation",
     "Sample",

@@ -12,6 +12,21 @@ class UnfinishedError(KVPluginsError):
     """One that came after a part had begun to change."""
 
 
+class Unservable(KVPluginsError):
+    """A sound call that can reuse nothing, for something that it has. A session refuses it; a pool lets it run."""
+
+    def __init__(self, cause: str, message: str | None = None) -> None:
+        super().__init__(
+            message
+            or f"A session cannot take {cause}. It recognizes its prefix by token ids, mask and images alone, and "
+            "manages the cache itself; with other inputs, equal ids do not mean equal content. Call model.generate."
+        )
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.cause, str(self))
+
+
 def unknown(what: str, name: str, choices: Iterable[str], listed_as: str) -> str:
     """Say that `name` is not among `choices`, suggest the nearest, and list them."""
     names = sorted(choices)

@@ -46,6 +46,23 @@ def kernel_calls(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def fed():
+    """Records the shape of the ids of each forward pass of a model."""
+    hooks = []
+
+    def watch(model):
+        shapes = []
+        hooks.append(
+            model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
+        )
+        return shapes
+
+    yield watch
+    for hook in hooks:
+        hook.remove()
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """Saves a tiny model beside a tokenizer with a token for each byte, and returns the path."""

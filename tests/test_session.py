@@ -15,23 +15,6 @@ def fresh(model, ids):
     return model(ids, use_cache=False).logits[:, -1]
 
 
-@pytest.fixture
-def fed():
-    """Records the shape of the ids of each forward pass of a model."""
-    hooks = []
-
-    def watch(model):
-        shapes = []
-        hooks.append(
-            model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
-        )
-        return shapes
-
-    yield watch
-    for hook in hooks:
-        hook.remove()
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_any_edit_gives_fresh_logits_and_reused_is_true(name, fed):
     model, ids = tiny(name), tokens(30)

@@ -68,7 +68,7 @@ class ScoredHistory(History):
         super().note_appended(tokens, count, marks)
         if marks.real is not None:
             self.keeper.make_holes_of(~marks.real)
-        self.schedule.appended(self.seen, marks.prompt_end)
+        self.schedule.appended(self.seen, marks.prompt_end, marks.is_scored_whole)
 
     @property
     def awaits_queries(self) -> bool:
@@ -115,7 +115,7 @@ class ScoredHistory(History):
         """Let the score observe the new tokens. If any must go, let it score all."""
         rule = self._rule
         count, is_over = self._counts()
-        must_evict = bool(rule.budget or self.schedule.prompt_end) and bool(is_over.any())
+        must_evict = self.schedule.may_evict and bool(is_over.any())
         if not (must_evict or observes(rule)):
             return None
         with _calling_a_score(self._device):

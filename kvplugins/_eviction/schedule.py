@@ -32,6 +32,8 @@ class Schedule:
     """The length up to which all that was due is done."""
     settled: int = 0
     """The length at the last thing done that a crop cannot undo."""
+    defers: bool = False
+    """Whether a budget waits for the end of the prompt. Each update says so anew, so files need not."""
 
     @property
     def is_over(self) -> bool:
@@ -40,10 +42,17 @@ class Schedule:
 
     @property
     def awaits_prompt_end(self) -> bool:
-        return self.every is None and not self.is_over
+        if self.every is None:
+            return not self.is_over
+        return self.defers and not self.prompt_end
 
-    def appended(self, seen: int, announced: int) -> None:
+    @property
+    def may_evict(self) -> bool:
+        return self.prompt_end > 0 or not self.awaits_prompt_end
+
+    def appended(self, seen: int, announced: int, defers: bool) -> None:
         """`announced` is where the caller's prompt ends. If it is 0, this update is the prompt."""
+        self.defers = defers
         if not self.prompt_end and seen >= announced:
             self.prompt_end = announced or seen
 

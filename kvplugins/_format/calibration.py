@@ -55,7 +55,7 @@ def read(path: Path) -> tuple[Calibration, ...]:
 
 def read_model(path: Path) -> Likeness:
     """The model that a file says it is for, from its header alone."""
-    metadata = files.read_metadata(path, _KIND)
+    metadata, _ = files.peek(path, _KIND)
     try:
         return Likeness.from_json(json.loads(metadata["calibrations"])[0]["model"])
     except _INVALID as error:
@@ -66,7 +66,7 @@ def check_replaceable(path: Path) -> None:
     """A slip of the hand must not cost a model its weights, so only a file that is named or marked as ours goes."""
     if os.path.isfile(path) and os.path.getsize(path) and not path.name.startswith(_KIND.format):
         try:
-            files.read_metadata(path, _KIND)
+            files.peek(path, _KIND)
         except KVPluginsError as error:
             raise KVPluginsError(f"{error} It is left as it is. Delete it first, or name another output.") from error
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import stat
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from torch import Tensor
 from .._errors import KVPluginsError
 from .._identity.digests import digest
 from . import paths
+
+_ENTRY_BYTES = 80  # in a header, beside a tensor's name and shape: its dtype and offsets
 
 
 class Kind(NamedTuple):
@@ -37,11 +40,17 @@ class Kind(NamedTuple):
 
 def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digests = pool.map(digest, [tensors[name] for name in names])
-        listing = [[name, str(tensors[name].dtype), list(tensors[name].shape), d] for name, d in zip(names, digests)]
+    digests = _digests([tensors[name] for name in names])
+    listing = [[name, str(tensors[name].dtype), list(tensors[name].shape), d] for name, d in zip(names, digests)]
     fields = sorted([name, value] for name, value in metadata.items() if name != "checksum")
     return hashlib.sha256(json.dumps([fields, listing], separators=(",", ":")).encode()).hexdigest()
+
+
+def _digests(tensors: list[Tensor]) -> list[str]:
+    if not threading.main_thread().is_alive():  # Python is shutting down, and its pools take no more work
+        return [digest(x) for x in tensors]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(digest, tensors))
 
 
 def write(path: Path, kind: Kind, fields: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
@@ -59,6 +68,12 @@ def write(path: Path, kind: Kind, fields: Mapping[str, str], tensors: Mapping[st
         raise KVPluginsError(
             f"Cannot save the {kind.noun} to {os.fspath(path)!r}: {error}. Name a file in a writable folder with room."
         ) from error
+
+
+def most_bytes(fields: Mapping[str, str], tensors: Mapping[str, Tensor]) -> int:
+    """A bound on what `write` writes: the tensors, and a JSON header that lists them and the fields."""
+    listed = sum(len(json.dumps([name, x.shape])) + _ENTRY_BYTES for name, x in tensors.items())
+    return sum(x.nbytes for x in tensors.values()) + listed + len(json.dumps(dict(fields))) + 3 * _ENTRY_BYTES
 
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -81,10 +96,10 @@ def read(path: Path, kind: Kind) -> tuple[dict[str, str], dict[str, Tensor]]:
     return metadata, tensors
 
 
-def read_metadata(path: Path, kind: Kind) -> dict[str, str]:
-    """Without a look at the checksum."""
+def peek(path: Path, kind: Kind, *names: str) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The metadata and a few tensors, without a look at the checksum."""
     with _opened(path, kind) as opened:
-        return opened.metadata()
+        return opened.metadata(), {name: opened.get_tensor(name) for name in names}
 
 
 @contextmanager

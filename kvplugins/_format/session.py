@@ -16,7 +16,9 @@ from . import files
 from . import model as model_format
 
 VERSION = 2
-_KIND = files.Kind(noun="session", version=VERSION, fix=" Save the session again.", mode=0o600)  # it holds a chat
+FIX = " Save the session again."
+_KIND = files.Kind(noun="session", version=VERSION, fix=FIX, mode=0o600)  # it holds a chat
+_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,20 @@ class Saved:
     """Of the model that made the keys."""
     calibrations: tuple[Calibration, ...] = ()
     version: int = VERSION
+    realm: str = ""
+    """In a pool's file, a digest of all that a prompt must have in common with it."""
 
 
 def write(path: Path, saved: Saved) -> None:
+    files.write(path, _KIND, *_contents(saved))
+
+
+def most_bytes(saved: Saved) -> int:
+    """A bound on the size of the file."""
+    return files.most_bytes(*_contents(saved))
+
+
+def _contents(saved: Saved) -> tuple[dict[str, str], dict[str, Tensor]]:
     metadata, tensors = calibration_format.to_fields(saved.calibrations)
     tensors |= {"tokens": saved.tokens} | {f"cache/{name}": x for name, x in saved.cache.items()}
     tensors |= {f"checkpoint/{at}/{name}": x for at, group in saved.checkpoints.items() for name, x in group.items()}
@@ -42,7 +55,18 @@ def write(path: Path, saved: Saved) -> None:
         "checkpoints": json.dumps(sorted(saved.checkpoints)),
         **model_format.describe(saved.identity),
     }
-    files.write(path, _KIND, metadata, tensors)
+    if saved.realm:
+        metadata["realm"] = saved.realm
+    return metadata, tensors
+
+
+def read_points(path: Path) -> tuple[Tensor, list[int]]:
+    """The tokens, and the lengths of the checkpoints. It reads nothing else, and so cannot check them."""
+    metadata, tensors = files.peek(path, _KIND, "tokens")
+    try:
+        return tensors["tokens"], [int(at) for at in json.loads(metadata["checkpoints"])]
+    except _MALFORMED as error:
+        raise KVPluginsError(f"{os.fspath(path)!r} is not a valid session file: {error!r}.") from error
 
 
 def read(path: Path, model: Any, identity: Identity) -> Saved:
@@ -62,6 +86,7 @@ def read(path: Path, model: Any, identity: Identity) -> Saved:
             identity=replace(identity, autocast=model_format.autocast(metadata)),
             calibrations=calibration_format.from_fields(metadata, tensors),
             version=int(metadata["version"]),
+            realm=metadata.get("realm", ""),
         )
-    except (LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except _MALFORMED as error:
         raise KVPluginsError(f"{name} is not a valid session file: {error!r}.") from error

@@ -1,15 +1,55 @@
-"""Checks what a caller gives a session, before anything changes."""
+"""Checks what a caller gives a session or a pool, before anything changes."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._errors import KVPluginsError
-from ..hf import options
+from .._errors import KVPluginsError, Unservable
+from ..hf import images, options
+from .prompt import Prompt
 
 _HARMLESS = {"tokenizer", "assistant_tokenizer", "output_attentions", "output_hidden_states", "logits_to_keep"}
+
+
+class Request(NamedTuple):
+    """A call of `generate`."""
+
+    prompt: Prompt
+    config: Any
+    """The generation config that it will use."""
+    options: dict[str, Any]
+    """Its arguments, without those of the prompt."""
+
+    @property
+    def branches(self) -> bool:
+        """Whether each prompt gets several beams or samples."""
+        return max(self.config.num_beams, self.config.num_return_sequences) > 1
+
+
+def by_name(inputs: Any, generation_config: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate`. The first may be ids, or all that a tokenizer or a processor gave."""
+    named = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
+    return {**named, **kwargs, "generation_config": generation_config}
+
+
+def for_generate(model: Any, kwargs: Mapping[str, Any]) -> Request:
+    rest = dict(kwargs)
+    ids, mask = rest.pop("input_ids", None), rest.pop("attention_mask", None)
+    image_inputs = _take_images(model, rest)
+    config = _generation_config(model, rest)
+    if config.cache_implementation is not None:  # the model's default
+        rest["cache_implementation"] = None
+    mask = _inferred_mask(ids, config) if mask is None else mask
+    return Request(Prompt(model, *checked_tokens(model, ids, mask), image_inputs), config, rest)
+
+
+def for_logits(model: Any, input_ids: object, mask: object, others: Mapping[str, Any]) -> Prompt:
+    rest = dict(others)
+    image_inputs = _take_images(model, rest)
+    _refuse(name for name, value in rest.items() if value is not None)
+    return Prompt(model, *checked_tokens(model, input_ids, mask), image_inputs)
 
 
 def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor, Tensor]:
@@ -21,7 +61,8 @@ def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor,
     if not input_ids.numel():
         raise KVPluginsError("input_ids is empty. Pass the whole sequence, with at least one token.")
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    if int(input_ids.min()) < 0 or (vocabulary and int(input_ids.max()) >= vocabulary):
+    words = input_ids.masked_fill(input_ids == max(images.placeholder(model) or 0, 0), 0)  # that may lie past the end
+    if int(words.min()) < 0 or (vocabulary and int(words.max()) >= vocabulary):
         raise KVPluginsError(
             f"input_ids must lie within the model's {vocabulary} tokens. Use the model's own tokenizer."
         )
@@ -35,33 +76,34 @@ def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor,
     return input_ids.to(device, torch.long), mask.to(device).bool().long()
 
 
-def drop_blank_token_types(kwargs: dict[str, Any]) -> None:
-    """Some tokenizers return token types that are all zero, and so say nothing."""
-    if isinstance(types := kwargs.get("token_type_ids"), Tensor) and not types.any():
-        del kwargs["token_type_ids"]
+def _take_images(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Remove the arguments that belong to images, and return them."""
+    if kwargs.get("pixel_values") is not None:
+        found = {name: kwargs.pop(name, None) for name in images.input_names(model)}
+        return {name: value for name, value in found.items() if value is not None}
+    for name in images.TOKEN_TYPES:  # some tokenizers return token types that are all zero, and so say nothing
+        if isinstance(types := kwargs.get(name), Tensor) and not types.any():
+            del kwargs[name]
+    return {}
 
 
-def refuse(names: Iterable[str]) -> None:
+def _refuse(names: Iterable[str]) -> None:
     if names := sorted(names):
-        raise KVPluginsError(
-            f"A session cannot take {', '.join(names)}. It recognizes its prefix by token ids and mask alone, and "
-            "manages the cache itself; with images, embeddings or encoder inputs, equal ids do not mean equal content. "
-            "Call model.generate for those."
-        )
+        raise Unservable(", ".join(names))
 
 
-def generation_config(model: Any, kwargs: dict[str, Any]) -> Any:
-    """The config that `generate` will use for `kwargs`, which must leave the inputs and the cache to the session."""
+def _generation_config(model: Any, kwargs: dict[str, Any]) -> Any:
+    """The config that `generate` will use for `kwargs`, which must leave the inputs and the cache to us."""
     config, rest = options.resolve(model, kwargs)
-    refuse(name for name, value in rest.items() if value is not None and name not in _HARMLESS)
-    refuse(name for name in ("cache_implementation", "cache_config", "custom_generate") if kwargs.get(name))
+    _refuse(name for name, value in rest.items() if value is not None and name not in _HARMLESS)
+    _refuse(name for name in ("cache_implementation", "cache_config", "custom_generate") if kwargs.get(name))
     given = getattr(kwargs.get("generation_config"), "cache_implementation", None)
-    refuse(["cache_implementation"] if given not in (None, model.generation_config.cache_implementation) else [])
-    refuse(["token_healing"] if config.token_healing else [])
+    _refuse(["cache_implementation"] if given not in (None, model.generation_config.cache_implementation) else [])
+    _refuse(["token_healing"] if config.token_healing else [])
     return config
 
 
-def inferred_mask(input_ids: object, config: Any) -> Tensor | None:
+def _inferred_mask(input_ids: object, config: Any) -> Tensor | None:
     """The mask that `generate` infers without one: the pad token is padding, unless it also ends a sequence."""
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if isinstance(input_ids, Tensor) and config.pad_token_id is not None and config.pad_token_id not in ends:

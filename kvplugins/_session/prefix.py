@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .._format.session import Saved
+from .._identity.value import Identity
 from .._parts import storage_bytes
 from .._policy import Window
 from .._storage.engine import Engine
@@ -16,7 +18,6 @@ from ..hf.cache import PluginCache
 from .checkpoint import Checkpoint
 from .matching import best_rows
 
-PADDING = -1
 MAX_CHECKPOINTS = 8
 _SPARED_CHECKPOINTS = 3  # the latest: enough to edit the last prompt, or to redo its reply
 _SPARED_TOKENS = 64  # nor does a checkpoint so near the end go for its size
@@ -24,7 +25,7 @@ _MAX_GROWTH = 1.5  # of the cache's keys and values, by those that only checkpoi
 
 
 class Prefix:
-    """`tokens` is `[batch, length]` on the CPU, with `PADDING` where the mask was 0."""
+    """`tokens` is `[batch, length]` on the CPU, as a `Prompt` has them."""
 
     def __init__(self, cache: PluginCache) -> None:
         self.cache = cache
@@ -33,6 +34,8 @@ class Prefix:
         self.needs_checkpoints = any(
             layer.parts or layer.retention not in (None, Window()) for layer in cache.plan.layers
         )
+        self.reused = 0
+        """The columns that the last turn did not compute again."""
         self._refills = cache.refills
         # What an exception interrupted, if anything.
         self._busy: Literal["feeding", "rearranging"] | None = None
@@ -42,6 +45,11 @@ class Prefix:
 
     def nbytes(self, on_disk: bool) -> int:
         """Of the cache and its checkpoints, counting once what they share."""
+        allocations, others = self.allocations(on_disk)
+        return storage_bytes(allocations) + others
+
+    def allocations(self, on_disk: bool) -> tuple[list[Tensor], int]:
+        """The tensors that forks may share, and the bytes of the parts that each fork copies."""
         allocations = [x for checkpoint in self.checkpoints.values() for x in checkpoint.allocations(on_disk)]
         others = 0
         for _, part in self.cache.named_parts():
@@ -49,12 +57,25 @@ class Prefix:
                 allocations += part.allocations(on_disk)
             else:
                 others += part.disk_nbytes if on_disk else part.nbytes
-        return storage_bytes(allocations) + others
+        return allocations, others
 
     def fork(self) -> "Prefix":
         twin = copy.copy(self)
         twin.cache, twin.checkpoints = copy.deepcopy(self.cache), dict(self.checkpoints)  # checkpoints never change
+        twin._busy = None
         return twin
+
+    def to_saved(self, identity: Identity) -> Saved:
+        plan, checkpoints = self.cache.plan, {at: point.to_tensors() for at, point in self.checkpoints.items()}
+        calibrations = tuple(plan.calibrations.values())
+        return Saved(plan.spec, plan.overrides, self.tokens, self.cache.state(), checkpoints, identity, calibrations)
+
+    def put_away(self, earlier: "Prefix | None") -> None:
+        """Take as little memory as can be. `earlier` holds the same numbers for its tokens, and will share them."""
+        others = dict(earlier.cache.named_parts()) if earlier and earlier._refills == self._refills else {}
+        for at, part in self.cache.named_parts():
+            if type(part) is Engine:
+                part.put_away(other if isinstance(other := others.get(at), Engine) else None)
 
     @contextmanager
     def doing(self, work: Literal["feeding", "rearranging"]) -> Iterator[None]:
@@ -73,18 +94,17 @@ class Prefix:
             self._rewind(length if is_intact else 0)
             self._refills = self.cache.refills
 
-    def fed(self, tokens: Tensor) -> bool:
-        """Note that the cache now holds `tokens`. Return whether the model computed them all again to get there."""
+    def fed(self, tokens: Tensor) -> None:
+        """Note that the cache now holds `tokens`."""
         self.tokens = tokens.clone()
-        refilled, self._refills = self.cache.refills != self._refills, self.cache.refills
-        if refilled:
+        if self.cache.refills != self._refills:  # the model computed them all again to get there
+            self._refills, self.reused = self.cache.refills, 0
             self.checkpoints.clear()
-        return refilled
 
     def mark(self) -> None:
         """Take a checkpoint here. The first one stays, since it is usually a system prompt or a document."""
-        if self.cache.awaits_prompt_end:  # it would keep alive all that is about to be evicted
-            return
+        if self.cache.awaits_prompt_end and not self.cache.scores_whole_prompts:
+            return  # it would keep alive all that is about to be evicted
         if self.needs_checkpoints and len(self) and len(self) not in self.checkpoints:
             self.checkpoints[len(self)] = Checkpoint.of(self.cache)
             if len(self.checkpoints) > MAX_CHECKPOINTS:
@@ -109,6 +129,9 @@ class Prefix:
         if not len(self):
             return torch.zeros(len(tokens), dtype=torch.long, device="cpu"), 0
         return best_rows(self.tokens, tokens)
+
+    def can_return_to(self, length: int) -> bool:
+        return length in self.checkpoints or self.cache.can_crop(len(self) - length)
 
     def roll_back(self, length: int) -> None:
         """Go back to `length` tokens, or to the nearest checkpoint before."""

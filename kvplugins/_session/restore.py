@@ -12,7 +12,8 @@ from .._format.paths import AnyPath
 from .._format.session import Saved
 from ..hf.layers import layer_devices
 from .checkpoint import Checkpoint
-from .prefix import MAX_CHECKPOINTS, PADDING, Prefix
+from .prefix import MAX_CHECKPOINTS, Prefix
+from .prompt import PADDING
 
 
 def restore(path: AnyPath, saved: Saved, prefix: Prefix, model: Any, probe: Mapping[str, Tensor] | None) -> None:
@@ -36,7 +37,7 @@ def restore(path: AnyPath, saved: Saved, prefix: Prefix, model: Any, probe: Mapp
 
 def _check_tokens(saved: Saved) -> None:
     tokens = saved.tokens
-    if tokens.dtype != torch.long or tokens.ndim != 2 or (tokens.numel() and int(tokens.min()) < PADDING):
+    if tokens.dtype != torch.long or tokens.ndim != 2 or (saved.version == 1 and bool((tokens < PADDING).any())):
         raise KVPluginsError("Its tokens are not ids of [batch, length].")
     if len(saved.checkpoints) > MAX_CHECKPOINTS or not all(0 < at <= tokens.shape[1] for at in saved.checkpoints):
         raise KVPluginsError("Its checkpoints do not lie within its tokens.")

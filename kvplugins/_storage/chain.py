@@ -212,6 +212,24 @@ class Chain:
 
     # Keeping the pieces few, and their buffers well used
 
+    def rest_on(self, earlier: "Chain") -> None:
+        """Read the first entries from `earlier`, which has the same ones, if this chain has made a copy of them."""
+        theirs = {piece.buffer for piece in earlier.pieces}
+        copied = earlier.length - sum(piece.length for piece in self.pieces if piece.buffer in theirs)
+        if copied <= self._short or earlier.length > self.length:
+            return
+        with suppress(KVPluginsError):  # a full disk only costs memory
+            rest = [piece for piece in without(self.pieces, front=earlier.length) if piece.length]
+            own = [merged(rest, self._home, room=None)] if rest else []
+            self.pieces, self._open, self._fetched = earlier.fork().pieces + own, None, None
+        self._limit_pieces()
+
+    def trim(self) -> None:
+        """Copy the last piece out of its buffer, if that has more room than a long history is given."""
+        if self.pieces and 8 * (last := self.pieces[-1]).buffer.room > last.length:
+            with suppress(KVPluginsError):
+                self.pieces[-1], self._open, self._fetched = merged([last], self._home, room=None), None, None
+
     def _room(self) -> int:
         return self._open.room if self._open else 0
 

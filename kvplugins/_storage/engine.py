@@ -88,9 +88,9 @@ class Engine(KVPart):
         """Say, just before an update, how the model numbers its tokens."""
         self._marks = self._marks._replace(position_ids=position_ids)
 
-    def mark_prompt_end(self, position: int) -> None:
+    def mark_prompt_end(self, position: int, is_scored_whole: bool = False) -> None:
         """Say, just before an update, where the prompt ends that it belongs to."""
-        self._marks = self._marks._replace(prompt_end=position)
+        self._marks = self._marks._replace(prompt_end=position, is_scored_whole=is_scored_whole)
 
     def reserve(self, tokens: int) -> None:
         if self._history is None:
@@ -267,6 +267,20 @@ class Engine(KVPart):
         twin._reader = copy.copy(self._reader)
         twin._history = self._history.fork() if self._history else None
         return twin
+
+    def put_away(self, earlier: "Engine | None") -> None:
+        """Give up spare room, and any copy of the tokens of `earlier`, which must be this engine's first ones."""
+        if self._history is None:
+            return
+        store = self._history.store
+        if earlier and earlier._history and not self.has_evicted:
+            past = earlier._history.store
+            if store.blocks:
+                store.sealed.rest_on(past.sealed)
+            else:
+                store.exact.rest_on(past.exact)
+        store.sealed.trim()
+        store.exact.trim()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         return self.fork()

@@ -33,6 +33,8 @@ class Marks(NamedTuple):
     """`[batch, tokens]`: what the model was given."""
     prompt_end: int = 0
     """Where the prompt ends that they belong to, or 0."""
+    is_scored_whole: bool = False
+    """Whether no score may evict before that end."""
 
 
 class History:

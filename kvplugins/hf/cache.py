@@ -63,7 +63,7 @@ class PluginCache(LayerStack, DynamicCache):
         if not self._follows_prompts:
             return layer.update(keys, values)
         if isinstance(kv, Engine):
-            kv.mark_prompt_end(self.prompt_end)
+            kv.mark_prompt_end(self.prompt_end, self.scores_whole_prompts)
         result = layer.update(keys, values)
         if self._shares_budgets:
             if isinstance(result[0], Handle) and result[0].step.listeners:

@@ -49,6 +49,14 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
+def mixes_adapters(model: Any) -> bool:
+    """Whether a call with `adapter_names` is running, which chooses each row's adapter by a hook."""
+    if not configs(model):
+        return False
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    return any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks)
+
+
 class AdapterLayer(NamedTuple):
     """What is in effect of a module that PEFT has put around one of the model's."""
 

@@ -43,6 +43,8 @@ class LayerStack:
         )
         self.prompt_end = 0
         """Where the prompt ends that is being fed, if `generate` or a session feeds one."""
+        self.scores_whole_prompts = False
+        """Whether a score with a budget also waits for that end before it evicts, as one with `keep` does."""
         scores = [layer.retention for layer in plan.layers if isinstance(layer.retention, Score)]
         self._follows_prompts = bool(scores) or any(layer.selection for layer in plan.layers)
         self._shares_budgets = any(score.per_layer == "adaptive" for score in scores)
@@ -183,7 +185,7 @@ class LayerStack:
 
     @property
     def awaits_prompt_end(self) -> bool:
-        """Whether a layer holds a whole prompt, until its end lets `keep` shrink it."""
+        """Whether a layer holds a whole prompt, until its end lets a score shrink it."""
         return any(history and history.schedule.awaits_prompt_end for _, history in self.scored_layers())
 
     def share_budgets(self, even_if_recording: bool = False) -> None:

@@ -1,0 +1,132 @@
+"""All that the threads of a pool share: its prefixes, those that are being computed, and its counts."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from .realm import Realm
+from .shelf import Entry, Shelf
+from .spill import Spill
+from .stats import PoolStats
+from .tree import Match, length_of, shared_length
+
+LONG_TOKENS = 256  # so many are worth waiting for, and worth sharing before their reply is done
+_MAX_WAITS = 2  # what the other thread computes may not be kept
+
+
+@dataclass(eq=False)
+class Claim:
+    """What a call holds while it computes its prompt."""
+
+    realm: Realm
+    key: bytes
+    match: Match[Entry] = field(default_factory=Match)
+    pinned: Entry | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    is_over: threading.Event = field(default_factory=threading.Event)
+
+
+class Holdings:
+    """The lock is never held while a model runs or a file is read or written."""
+
+    def __init__(self, max_bytes: int, spill: Spill | None) -> None:
+        self.spill = spill
+        self.room = max(max_bytes, spill.folder.max_bytes if spill else 0)
+        """The most bytes that one prefix may have."""
+        self._lock = threading.Lock()
+        self._shelf = Shelf(max_bytes)
+        self._computing: list[Claim] = []
+        self._stats = PoolStats()
+
+    @property
+    def nbytes(self) -> int:
+        with self._lock:
+            return self._shelf.nbytes
+
+    @property
+    def stats(self) -> PoolStats:
+        with self._lock:
+            return replace(self._stats, entries=len(self._shelf.entries), unserved=dict(self._stats.unserved))
+
+    @contextmanager
+    def counting(self) -> Iterator[PoolStats]:
+        with self._lock:
+            yield self._stats
+
+    def find(self, claim: Claim, limit: int) -> None:
+        """Set the claim's match for its first `limit` tokens. If another thread is computing many of them, wait."""
+        for waits in range(_MAX_WAITS + 1):
+            with self._lock:
+                match = self._shelf.match(claim.realm, claim.key, limit)
+                other = self._computing_more(claim, match.length) if waits < _MAX_WAITS else None
+                if other is None:
+                    self._take(claim, match)
+                    return
+            other.is_over.wait()
+
+    def release(self, claim: Claim) -> None:
+        with self._lock:
+            if claim.pinned is not None:
+                claim.pinned.users -= 1
+                claim.pinned = None
+        self.stop_computing(claim)
+
+    def stop_computing(self, claim: Claim) -> None:
+        with self._lock:
+            if claim in self._computing:
+                self._computing.remove(claim)
+        claim.is_over.set()
+
+    def put(self, entry: Entry, claim: Claim) -> None:
+        """The call's own use of an entry is no reason to keep that one, and drop the newer."""
+        with self._lock:
+            if claim.pinned is not None:
+                claim.pinned.users -= 1
+            try:
+                dropped = self._shelf.put(entry)
+            except BaseException:  # such as Ctrl-C, which may have left the tree half changed
+                self._shelf.clear()
+                raise
+            finally:
+                if claim.pinned is not None:
+                    claim.pinned.users += 1
+            self._stats.dropped += len(dropped)
+        self._write(dropped)
+
+    def flush(self) -> None:
+        with self._lock:
+            entries = list(self._shelf.entries)
+        self._write(entries)
+
+    def flush_at_the_end(self) -> None:
+        if self.spill and self.spill.folder.path.is_dir():
+            self.flush()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._shelf.clear()
+
+    def _computing_more(self, claim: Claim, held: int) -> Claim | None:
+        others = (other for other in self._computing if other.realm == claim.realm and other.thread != claim.thread)
+        return next((other for other in others if shared_length(other.key, claim.key) >= held + LONG_TOKENS), None)
+
+    def _take(self, claim: Claim, match: Match[Entry]) -> None:
+        claim.match = match
+        if length_of(claim.key) >= match.length + LONG_TOKENS:
+            self._computing.append(claim)
+        # Nearly all prompts share a few tokens, which is no use of the whole entry.
+        if match.item is not None and 2 * match.length >= len(match.item.prefix):
+            claim.pinned = match.item
+            match.item.users += 1
+            if match.length == len(match.item.prefix):
+                self._shelf.touch(match.item)
+
+    def _write(self, entries: list[Entry]) -> None:
+        """The latest first, but branches last: the longer entries will cover most of those."""
+        if self.spill is None:
+            return
+        for entry in sorted(entries, key=lambda entry: (entry.is_branch, -entry.used_at)):
+            is_written = self.spill.write(entry)
+            with self._lock:
+                self._stats.files_written += is_written

@@ -1,0 +1,55 @@
+"""All that two prompts must have in common, beside their tokens, to share a prefix."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .._format.session import VERSION
+from .._identity.value import Identity
+from .._plan import Plan
+from .._policy import Score
+from .._session.prefix import Prefix
+from .._session.served import empty_prefix
+
+NAME_CHARS = 24
+
+
+def short_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:NAME_CHARS]
+
+
+@dataclass(frozen=True, eq=False)
+class Maker:
+    """A model in one state, such as with one adapter, and its plan. It is what makes keys."""
+
+    identity: Identity
+    plan: Plan
+    name: str
+    """The same in every process, and on every device."""
+
+    @classmethod
+    def of(cls, identity: Identity, plan: Plan) -> "Maker":
+        calibrations = sorted(calibration.digest for calibration in plan.calibrations.values())
+        policies = [layer.policy for layer in plan.layers]
+        facts = [VERSION, repr(replace(identity, setup="")), plan.spec, plan.overrides, policies, calibrations]
+        return cls(identity, plan, short_digest(json.dumps(facts).encode()))
+
+    @property
+    def is_scored(self) -> bool:
+        return any(isinstance(layer.retention, Score) for layer in self.plan.layers)
+
+    def empty_prefix(self) -> Prefix:
+        prefix = empty_prefix(self.plan)
+        prefix.cache.scores_whole_prompts = True  # so that a prompt can be kept before a score has shaped it
+        return prefix
+
+    def realm(self, salt: str | None, is_long: bool) -> "Realm":
+        """`is_long` says that the model gives these tokens the rotation of a long sequence."""
+        return Realm(f"{self.name}-{short_digest(json.dumps([salt, is_long]).encode())}", self.identity.setup)
+
+
+class Realm(NamedTuple):
+    name: str
+    setup: str
+    """How the model runs, as on which devices. Files do not depend on it."""

@@ -1,0 +1,31 @@
+"""The calls that a session would serve, or refuse, and that a pool runs without reuse."""
+
+from typing import Any
+
+from .._errors import Unservable
+from .._policy import Score
+from .._session.arguments import Request
+from .._session.prompt import Prompt
+from ..hf import peft
+from .realm import Maker
+
+
+def check_prompt(model: Any, maker: Maker, prompt: Prompt, room: int) -> None:
+    """`room` is the most bytes that could be kept."""
+    if maker.identity.is_random:
+        raise Unservable("a model in training mode, with dropout")
+    if peft.mixes_adapters(model):
+        raise Unservable("adapter_names")
+    scored = [plan.layer for plan in maker.plan.layers if isinstance(plan.retention, Score)]
+    token_bytes = sum(layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize for layer in scored)
+    if token_bytes * len(prompt) > room:  # in one pass, only one layer at a time holds all of it
+        raise Unservable("a prompt that is larger than the budget until its score has seen it")
+
+
+def check_options(maker: Maker, request: Request) -> None:
+    config = request.config
+    for name in ("output_attentions", "output_hidden_states"):
+        if config.return_dict_in_generate and getattr(config, name):  # the first step's cover the whole prompt
+            raise Unservable(name)
+    if maker.is_scored and config.prefill_chunk_size:
+        raise Unservable("prefill_chunk_size, under a score")

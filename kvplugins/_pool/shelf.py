@@ -1,0 +1,107 @@
+"""The prefixes that a pool has in memory: a tree for each realm, one budget, and one order of use."""
+
+import time
+from collections import Counter, OrderedDict
+
+from .._identity.value import Identity
+from .._session.prefix import Prefix
+from .realm import Realm
+from .tree import Match, Tree, key_of
+
+
+class Entry:
+    """A prefix of one row that never changes again. Calls work on forks of it."""
+
+    def __init__(self, realm: Realm, made_by: Identity, prefix: Prefix, is_branch: bool = False) -> None:
+        self.realm, self.made_by, self.prefix = realm, made_by, prefix
+        self.key = key_of(prefix.tokens)
+        self.checkpoints = tuple(prefix.checkpoints)
+        self.is_branch = is_branch
+        """Whether prompts part here. Such an entry stays beside the longer ones."""
+        self.users = 0
+        self.used_at = time.time()
+        self.storages: dict[object, int] = {}
+        """The bytes of each allocation, which other entries may have too. Offloaded ones count like any."""
+        for on_disk in (False, True):
+            tensors, unshared = prefix.allocations(on_disk)
+            self.storages |= {
+                (x.device, (storage := x.untyped_storage()).data_ptr()): storage.nbytes() for x in tensors
+            }
+            self.storages[object()] = unshared
+
+    def can_return_to(self, length: int) -> bool:
+        return self.prefix.can_return_to(length)
+
+
+class Shelf:
+    """It is for one thread at a time."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.clear()
+
+    def clear(self) -> None:
+        self._trees: dict[Realm, Tree[Entry]] = {}
+        self.entries: OrderedDict[Entry, None] = OrderedDict()
+        """The least recently used first."""
+        self._holders: Counter[object] = Counter()
+        self.nbytes = 0
+
+    def match(self, realm: Realm, key: bytes, limit: int) -> Match[Entry]:
+        tree = self._trees.get(realm)
+        return tree.match(key, limit) if tree else Match()
+
+    def touch(self, entry: Entry) -> None:
+        if entry in self.entries:
+            self.entries.move_to_end(entry)
+            entry.used_at = time.time()
+
+    def put(self, entry: Entry) -> list[Entry]:
+        """Keep `entry` if the budget allows. Return those that were dropped for lack of room, which may include it."""
+        tree = self._trees.get(entry.realm)
+        shorter = tree.within(entry.key) if tree else []
+        if shorter and (same := shorter[-1]).key == entry.key:
+            same.is_branch |= entry.is_branch
+            self.touch(same)
+            return []
+        if not self._can_fit(entry):
+            return [entry]
+        self._add(entry)
+        for other in shorter:
+            if other.is_branch:
+                self.touch(other)  # it serves whoever needs `entry`, and others too
+            elif entry.can_return_to(len(other.prefix)):
+                self._remove(other)
+        dropped = []
+        while self.nbytes > self.max_bytes:
+            dropped.append(oldest := next(other for other in self.entries if not other.users and other is not entry))
+            self._remove(oldest)
+        return dropped
+
+    def _can_fit(self, entry: Entry) -> bool:
+        """Beside the entries that are in use."""
+        if self.nbytes + sum(entry.storages.values()) <= self.max_bytes:
+            return True
+        storages = dict(entry.storages)
+        for other in self.entries:
+            if other.users:
+                storages |= other.storages
+        return sum(storages.values()) <= self.max_bytes
+
+    def _add(self, entry: Entry) -> None:
+        self._trees.setdefault(entry.realm, Tree()).add(entry)
+        self.entries[entry] = None
+        self.nbytes += sum(size for storage, size in entry.storages.items() if storage not in self._holders)
+        self._holders.update(entry.storages.keys())
+
+    def _remove(self, entry: Entry) -> None:
+        tree = self._trees[entry.realm]
+        tree.remove(entry)
+        if not tree:
+            del self._trees[entry.realm]
+        del self.entries[entry]
+        for storage, size in entry.storages.items():
+            self._holders[storage] -= 1
+            if not self._holders[storage]:
+                del self._holders[storage]
+                self.nbytes -= size

@@ -1,0 +1,155 @@
+"""The prefixes that a pool has on disk. Each is a session file, named after its realm and its tokens."""
+
+import os
+import threading
+import time
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from .._errors import KVPluginsError
+from .._format import session as file
+from .._session.prefix import Prefix
+from .._session.restore import restore
+from .._session.served import Served
+from .folder import SUFFIX, Folder
+from .realm import Maker, Realm, short_digest
+from .shelf import Entry
+from .tree import Match, Tree, key_of, length_of
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """What is known of a file without reading the whole of it."""
+
+    name: str
+    key: bytes
+    checkpoints: tuple[int, ...]
+    is_croppable: bool
+
+    def can_return_to(self, length: int) -> bool:
+        return self.is_croppable or length in self.checkpoints
+
+
+def _name(realm: Realm, key: bytes) -> str:
+    return f"{realm.name}-{short_digest(key)}{SUFFIX}"
+
+
+def _realm_name(name: str) -> str:
+    return name.rpartition("-")[0]
+
+
+class Spill:
+    """Threads may share it. What goes wrong here costs reuse and gives a warning, but never fails a call."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._lock = threading.RLock()
+        self._names: frozenset[str] = frozenset()
+        self._unread: dict[str, set[str]] = defaultdict(set)
+        """By realm. A file's tokens are read when a prompt of its realm first comes."""
+        self._known: dict[str, Stored] = {}
+        self._trees: dict[str, Tree[Stored]] = {}
+
+    def match(self, realm: Realm, key: bytes, limit: int | None, is_croppable: bool) -> Match[Stored]:
+        """`is_croppable` says whether this realm's caches can go back to any length."""
+        with self._lock:
+            return self._tree(realm, is_croppable).match(key, limit)
+
+    def load(self, stored: Stored, realm: Realm, served: Served, maker: Maker) -> Prefix | None:
+        path, prefix = self.folder.path / stored.name, maker.empty_prefix()
+        try:
+            saved = file.read(path, served.model, maker.identity)
+            if saved.realm != realm.name or key_of(saved.tokens) != stored.key:
+                raise KVPluginsError(f"{os.fspath(path)!r} does not hold what its name says.")
+            restore(path, saved, prefix, served.model, served.probe(maker.plan))
+        except KVPluginsError as error:
+            self._discard(stored.name, error)
+            return None
+        self.folder.touch(stored.name, time.time())
+        return prefix
+
+    def write(self, entry: Entry) -> bool:
+        """Return whether that took a new file."""
+        try:
+            with self.folder.writing():
+                return self._write(entry)
+        except (KVPluginsError, OSError) as error:
+            cause = error.__cause__ or error  # without the file's name, so that Python shows it once
+            reason = getattr(cause, "strerror", None) or cause
+            warnings.warn(
+                f"Cannot spill to {os.fspath(self.folder.path)!r}: {reason}. Dropped prefixes will be computed again.",
+                stacklevel=1,
+            )
+            return False
+
+    def remove_all(self, makers: set[str]) -> None:
+        """The files of the makers with these names."""
+        with self._lock:
+            for name in self.folder.names():
+                if name.partition("-")[0] in makers:
+                    self.folder.remove(name)
+
+    def _write(self, entry: Entry) -> bool:
+        with self._lock:
+            tree = self._tree(entry.realm, not entry.prefix.needs_checkpoints)
+            longer, length, _ = tree.match(entry.key)
+            needless = [stored.name for stored in tree.within(entry.key) if entry.can_return_to(length_of(stored.key))]
+        if longer and length == len(entry.prefix):
+            self.folder.touch(longer.name, entry.used_at)
+            return False
+        # The realm stands for the calibrations, which would be the same in every file.
+        saved = replace(entry.prefix.to_saved(entry.made_by), calibrations=(), realm=entry.realm.name)
+        if not self.folder.make_room(file.most_bytes(saved), entry.used_at, first=needless):
+            return False
+        name = _name(entry.realm, entry.key)
+        file.write(self.folder.path / name, saved)
+        self.folder.set_use(name, entry.used_at)
+        for name in needless:
+            self.folder.remove(name)
+        return True
+
+    def _tree(self, realm: Realm, is_croppable: bool) -> Tree[Stored]:
+        """As the folder is now."""
+        if (names := self.folder.names()) is not self._names:
+            for name in self._names - names:
+                self._forget(name)
+            for name in names - self._names:
+                self._unread[_realm_name(name)].add(name)
+            self._names = names
+        for name in self._unread.pop(realm.name, ()):
+            self._read_tokens(name, realm, is_croppable)
+        return self._trees.get(realm.name) or Tree()
+
+    def _read_tokens(self, name: str, realm: Realm, is_croppable: bool) -> None:
+        if not self.folder.is_ours(name):
+            return
+        try:
+            tokens, checkpoints = file.read_points(self.folder.path / name)
+            key = key_of(tokens)
+            if _name(realm, key) != name or not all(0 < at <= length_of(key) for at in checkpoints):
+                raise KVPluginsError(f"{os.fspath(self.folder.path / name)!r} does not hold what its name says.")
+        except KVPluginsError as error:
+            self._discard(name, error)
+            return
+        stored = self._known[name] = Stored(name, key, tuple(checkpoints), is_croppable)
+        self._trees.setdefault(realm.name, Tree()).add(stored)
+
+    def _forget(self, name: str) -> None:
+        realm_name = _realm_name(name)
+        if unread := self._unread.pop(realm_name, set()) - {name}:
+            self._unread[realm_name] = unread
+        if stored := self._known.pop(name, None):
+            self._trees[realm_name].remove(stored)
+            if not self._trees[realm_name]:
+                del self._trees[realm_name]
+
+    def _discard(self, name: str, error: KVPluginsError) -> None:
+        is_damaged = self.folder.is_ours(name)  # or else another process has just removed it
+        with self._lock:
+            self.folder.remove(name)
+            self._forget(name)
+            self._names -= {name}
+        if is_damaged:
+            cause = str(error).replace(file.FIX, "")
+            warnings.warn(f"The pool has removed a damaged file, and computes its tokens again. {cause}", stacklevel=1)

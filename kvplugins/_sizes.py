@@ -1,0 +1,23 @@
+"""Numbers of bytes, as people type them."""
+
+import re
+from fractions import Fraction
+
+from ._errors import KVPluginsError
+
+_SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(size: object, name: str) -> int:
+    """`2GiB` is 2 * 1024**3, and so is `2G`, as in `df`; `2GB` is 2 * 1000**3. `name` is the option, for the error."""
+    if isinstance(size, int) and not isinstance(size, bool) and size >= 0:
+        return size
+    if isinstance(size, float) and size.is_integer() and size >= 0:
+        return int(size)
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary, byte = match.groups()
+        base = 1000 if byte and not binary else 1024
+        count = Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+        if prefix or count.denominator == 1:
+            return int(count)
+    raise KVPluginsError(f"{name} must be a number of bytes, or a size such as '512MiB' or '2GB', not {size!r:.80}.")
