@@ -170,7 +170,7 @@ def test_keys_from_a_model_that_changed_during_the_call_are_not_kept():
     close(pool.logits(reply), fresh(model, reply))
 
 
-SCORES = ["snapkv(keep=0.5, window=4)", "h2o(budget=12, recent=4)", "tova(budget=12)", "knorm(keep=0.5)"]
+SCORES = ["snapkv(keep=0.5, window=4)", "h2o(budget=12)", "tova(budget=12)", "knorm(keep=0.5)"]
 
 
 @pytest.mark.parametrize("spec", [*SCORES, f"snapkv(budget=16, window=4)+{SMALL_KIVI}"])
@@ -361,7 +361,7 @@ def test_a_failed_call_damages_nothing(name, survives):
 
     with model.model.layers[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         pool.generate(ids, max_new_tokens=9, **GREEDY)
-    assert not any(entry.users for entry in pool._holdings._shelf.entries)
+    assert not pool._holdings._in_use
     close(pool.logits(ids), fresh(model, ids))
     assert pool.reused == 12
 

@@ -21,8 +21,6 @@ class Claim:
 
     realm: Realm
     key: bytes
-    match: Match[Entry] = field(default_factory=Match)
-    pinned: Entry | None = None
     thread: int = field(default_factory=threading.get_ident)
     is_over: threading.Event = field(default_factory=threading.Event)
 
@@ -36,7 +34,8 @@ class Holdings:
         """The most bytes that one prefix may have."""
         self._lock = threading.Lock()
         self._shelf = Shelf(max_bytes)
-        self._computing: list[Claim] = []
+        self._computing: set[Claim] = set()
+        self._in_use: dict[Claim, Entry] = {}
         self._stats = PoolStats()
 
     @property
@@ -54,43 +53,38 @@ class Holdings:
         with self._lock:
             yield self._stats
 
-    def find(self, claim: Claim, limit: int) -> None:
-        """Set the claim's match for its first `limit` tokens. If another thread is computing many of them, wait."""
-        for waits in range(_MAX_WAITS + 1):
+    def find(self, claim: Claim, limit: int) -> Match[Entry]:
+        """The best for the claim's first `limit` tokens. If another thread is computing many of them, wait for that."""
+        waits = 0
+        while True:
             with self._lock:
                 match = self._shelf.match(claim.realm, claim.key, limit)
                 other = self._computing_more(claim, match.length) if waits < _MAX_WAITS else None
                 if other is None:
                     self._take(claim, match)
-                    return
+                    return match
             other.is_over.wait()
+            waits += 1
 
     def release(self, claim: Claim) -> None:
         with self._lock:
-            if claim.pinned is not None:
-                claim.pinned.users -= 1
-                claim.pinned = None
+            self._in_use.pop(claim, None)
         self.stop_computing(claim)
 
     def stop_computing(self, claim: Claim) -> None:
         with self._lock:
-            if claim in self._computing:
-                self._computing.remove(claim)
+            self._computing.discard(claim)
         claim.is_over.set()
 
     def put(self, entry: Entry, claim: Claim) -> None:
         """The call's own use of an entry is no reason to keep that one, and drop the newer."""
         with self._lock:
-            if claim.pinned is not None:
-                claim.pinned.users -= 1
+            in_use = {used for other, used in self._in_use.items() if other is not claim}
             try:
-                dropped = self._shelf.put(entry)
+                dropped = self._shelf.put(entry, in_use)
             except BaseException:  # such as Ctrl-C, which may have left the tree half changed
                 self._shelf.clear()
                 raise
-            finally:
-                if claim.pinned is not None:
-                    claim.pinned.users += 1
             self._stats.dropped += len(dropped)
         self._write(dropped)
 
@@ -112,13 +106,11 @@ class Holdings:
         return next((other for other in others if shared_length(other.key, claim.key) >= held + LONG_TOKENS), None)
 
     def _take(self, claim: Claim, match: Match[Entry]) -> None:
-        claim.match = match
         if length_of(claim.key) >= match.length + LONG_TOKENS:
-            self._computing.append(claim)
+            self._computing.add(claim)
         # Nearly all prompts share a few tokens, which is no use of the whole entry.
         if match.item is not None and 2 * match.length >= len(match.item.prefix):
-            claim.pinned = match.item
-            match.item.users += 1
+            self._in_use[claim] = match.item
             if match.length == len(match.item.prefix):
                 self._shelf.touch(match.item)
 

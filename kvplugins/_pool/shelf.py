@@ -18,7 +18,6 @@ class Entry:
         self.checkpoints = tuple(prefix.checkpoints)
         self.is_branch = is_branch
         """Whether prompts part here. Such an entry stays beside the longer ones."""
-        self.users = 0
         self.used_at = time.time()
         self.storages: dict[object, int] = {}
         """The bytes of each allocation, which other entries may have too. Offloaded ones count like any."""
@@ -56,15 +55,16 @@ class Shelf:
             self.entries.move_to_end(entry)
             entry.used_at = time.time()
 
-    def put(self, entry: Entry) -> list[Entry]:
-        """Keep `entry` if the budget allows. Return those that were dropped for lack of room, which may include it."""
+    def put(self, entry: Entry, in_use: set[Entry]) -> list[Entry]:
+        """Keep `entry` if it fits beside those in use. Return all that were dropped for lack of room, perhaps with it."""
         tree = self._trees.get(entry.realm)
         shorter = tree.within(entry.key) if tree else []
         if shorter and (same := shorter[-1]).key == entry.key:
             same.is_branch |= entry.is_branch
             self.touch(same)
             return []
-        if not self._can_fit(entry):
+        staying = {entry} | {other for other in in_use if other in self.entries}
+        if sum({storage: size for x in staying for storage, size in x.storages.items()}.values()) > self.max_bytes:
             return [entry]
         self._add(entry)
         for other in shorter:
@@ -74,19 +74,9 @@ class Shelf:
                 self._remove(other)
         dropped = []
         while self.nbytes > self.max_bytes:
-            dropped.append(oldest := next(other for other in self.entries if not other.users and other is not entry))
+            dropped.append(oldest := next(other for other in self.entries if other not in staying))
             self._remove(oldest)
         return dropped
-
-    def _can_fit(self, entry: Entry) -> bool:
-        """Beside the entries that are in use."""
-        if self.nbytes + sum(entry.storages.values()) <= self.max_bytes:
-            return True
-        storages = dict(entry.storages)
-        for other in self.entries:
-            if other.users:
-                storages |= other.storages
-        return sum(storages.values()) <= self.max_bytes
 
     def _add(self, entry: Entry) -> None:
         self._trees.setdefault(entry.realm, Tree()).add(entry)

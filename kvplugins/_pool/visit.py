@@ -41,8 +41,7 @@ class Visit:
         self._base: Prefix | None = None
         """The latest kept prefix that the working one continues, number for number."""
         last = Splits(maker.plan.architecture, prompt).last
-        holdings.find(claim, last)
-        entry, _, branch = claim.match
+        entry, _, branch = holdings.find(claim, last)
         self.turn = Turn(served, entry.prefix.fork() if entry else maker.empty_prefix(), prompt)
         self.turn.resume()
         if holdings.spill:

@@ -40,7 +40,7 @@ class Images:
     """`inputs` are arguments that `input_names` lists, and `ids` is `[batch, tokens]`."""
 
     def __init__(self, model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> None:
-        self.is_placeholder: Tensor = ids.cpu() == placeholder(model)
+        self.is_placeholder = ids.cpu().eq(placeholder(model) or 0)
         if not (isinstance(inputs.get("pixel_values"), Tensor) and self.is_placeholder.any()):
             raise Unservable(f"{', '.join(sorted(inputs))} without pixel_values and tokens that stand for them")
         self.token_types = {name: inputs[name] for name in TOKEN_TYPES if name in inputs}
