@@ -8,9 +8,9 @@ from statistics import median
 
 import torch
 import transformers
-from common import MODEL, load, run
 
 import kvplugins
+from common import MODEL, load, run
 from kvplugins._pool.tree import key_of
 from kvplugins._tools.measure import seconds
 
@@ -73,10 +73,8 @@ def chats(options):
     )
     for spec in ("auto", "kivi"):
         pool, computed, distinct = interleave(model, spec, tokenizer, text)
-        print(
-            f"{spec:14} {computed:,} tokens for {distinct:,}: {computed / distinct:.3f}x; "
-            f"{pool.nbytes / 2**20:.0f} MiB in {pool.stats.entries} entries: {pool.nbytes / token_bytes / distinct:.3f}x"
-        )
+        kept = f"{pool.nbytes / 2**20:.0f} MiB: {pool.nbytes / token_bytes / distinct:.3f}x"
+        print(f"{spec:14} {computed:,} tokens for {distinct:,}: {computed / distinct:.3f}x; {kept}")
     for name, changes in CANNOT_CROP.items():
         _, computed, distinct = interleave(small_model(name, **changes), "auto", tokenizer, text)
         print(f"{name:14} {computed:,} tokens for {distinct:,}: {computed / distinct:.3f}x")
@@ -154,7 +152,7 @@ def picture(options):
     plain = seconds(model.device, lambda: model.generate(**second, max_new_tokens=1))
     pooled = seconds(model.device, lambda: pool.generate(**second, max_new_tokens=1))
     print(
-        f"{pool.reused} of {second.input_ids.shape[1]} tokens reused; {pooled:.2f} s for {plain:.1f} s: {plain / pooled:.0f}x"
+        f"{pool.reused} of {second.input_ids.shape[1]} reused; {pooled:.2f} s for {plain:.1f} s: {plain / pooled:.0f}x"
     )
 
 

@@ -56,7 +56,7 @@ class Shelf:
             entry.used_at = time.time()
 
     def put(self, entry: Entry, in_use: set[Entry]) -> list[Entry]:
-        """Keep `entry` if it fits beside those in use. Return all that were dropped for lack of room, perhaps with it."""
+        """Keep `entry` if it fits beside those in use. Return what was dropped for lack of room, which may be it."""
         tree = self._trees.get(entry.realm)
         shorter = tree.within(entry.key) if tree else []
         if shorter and (same := shorter[-1]).key == entry.key:
@@ -68,9 +68,7 @@ class Shelf:
             return [entry]
         self._add(entry)
         for other in shorter:
-            if other.is_branch:
-                self.touch(other)  # it serves whoever needs `entry`, and others too
-            elif entry.can_return_to(len(other.prefix)):
+            if not other.is_branch and entry.can_return_to(len(other.prefix)):
                 self._remove(other)
         dropped = []
         while self.nbytes > self.max_bytes:
