@@ -348,6 +348,15 @@ def test_copies_and_sessions_of_an_attached_model_go_without_the_pool():
     assert pool.stats.calls == 1
 
 
+def test_a_model_in_torch_compiles_wrapper():
+    model = torch.compile(build("llama"))
+    pool = kvplugins.Pool(model)
+    with pool.attach():
+        generate(model, tokens(9))
+    generate(model, tokens(9))
+    assert (pool.stats.calls, pool.stats.unserved) == (1, {})
+
+
 @pytest.mark.parametrize("name", ["llama", "falcon_h1"])
 @pytest.mark.parametrize("survives", [0, 1, 3])
 def test_a_failed_call_damages_nothing(name, survives):

@@ -13,6 +13,7 @@ from .._session.prompt import Prompt
 from .._session.served import Served
 from .._session.splits import Splits
 from .._session.turn import MIN_SHARED_TOKENS, Turn
+from ..hf.options import speculates
 from .holdings import LONG_TOKENS, Claim, Holdings
 from .realm import Maker
 from .shelf import Entry
@@ -81,7 +82,9 @@ class Visit:
         """Under a score, only the prompt is kept: the score's choice would serve no other question."""
         is_long = len(self.turn.prompt) - self.prefix.reused >= LONG_TOKENS
         keeps_reply = not (request.branches or self._maker.is_scored)
-        if not keeps_reply or (is_long and self.prefix.needs_checkpoints):
+        # Once generate has the prompt, a checkpoint would be one too many, and drafts would come with it.
+        shares_early = self.prefix.needs_checkpoints or speculates(request.config, request.options)
+        if not keeps_reply or (is_long and shares_early):
             self.come_close()
             after_prompt = None
         else:

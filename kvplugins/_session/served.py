@@ -24,6 +24,7 @@ class Served:
         if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
             raise KVPluginsError(f"A {holder} needs a loaded model that can generate, not {type(model).__name__}.")
         self._holder = holder
+        model = getattr(model, "_orig_mod", model)  # generate goes round torch.compile's wrapper too
         self._given: Any = model
         self._refuse(peft.obstacle(model))
         self.model = peft.without_wrappers(model)

@@ -28,7 +28,8 @@ def pass_padding(preprocess: Function) -> Function:
         if ours.needs_padding and has_padding_mask and attention_mask.shape[1] == ours.get_seq_length() + new:
             ours.set_attention_mask(attention_mask)
         if ours.needs_position_ids:
-            ours.note_position_ids(args[1] if len(args) > 1 else kwargs.get("position_ids"), rows, new)
+            position_ids = args[1] if len(args) > 1 else kwargs.get("position_ids")
+            ours.note_position_ids(position_ids, ours.get_seq_length(), rows, new)
         if ours.length_limit is not None and ours.is_compileable:
             is_flash = "flash" in (config._attn_implementation or "")
             if not torch.compiler.is_compiling():

@@ -10,59 +10,32 @@ import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
-from .._eviction.history import ScoredHistory
-from .._masks import needs_true_positions, takes_no_padding
 from .._parts import Part
 from .._plan import Plan, build_parts
-from .._policy import Retention, Score, Window
 from .._storage.coding import sealing
 from .._storage.engine import Engine
-from .layer import PluginLayer, make_layer
+from .layer import make_layer
+from .padded import PaddedLayers
 from .status import Status
 
 
-class LayerStack:
-    """The layers of a plan, and the padding of the tokens that they are about to get.
+class LayerStack(PaddedLayers):
+    """The layers of a plan.
 
     Looping models append copies of layers to `layers` in their first forward, so nothing here counts on its length.
     """
 
-    layers: list[PluginLayer]
-
     def __init__(self, plan: Plan) -> None:
+        status = Status()
+        layers = [make_layer(layer, build_parts(layer), status) for layer in plan.layers]
+        PaddedLayers.__init__(self, layers, status, plan)
         self.plan = plan
-        self.status = Status()
-        self.layers = [make_layer(layer, build_parts(layer), self.status) for layer in plan.layers]
         self.refills = 0
         """How often the model has made the cache start again."""
-        self._real: Tensor | None = None
         self.length_limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
         self._placed = any(layer.placement for layer in plan.layers)
         self._steps_can_be_undone = bool(plan.layers) and not any(
             layer.parts or sealing(layer.codec) or layer.layer.cross_attention for layer in plan.layers
-        )
-        self.prompt_end = 0
-        """Where the prompt ends that is being fed, if `generate` or a session feeds one."""
-        self.scores_whole_prompts = False
-        """Whether a score with a budget also waits for that end before it evicts, as one with `keep` does."""
-        scores = [layer.retention for layer in plan.layers if isinstance(layer.retention, Score)]
-        self._follows_prompts = bool(scores) or any(layer.selection for layer in plan.layers)
-        self._shares_budgets = any(score.per_layer == "adaptive" for score in scores)
-        self._takes_no_padding = any(map(takes_no_padding, plan.layers))
-        self._needs_left_padding = any(
-            isinstance(kept := layer.retention, Retention)
-            or (isinstance(kept, Window) and kept.sinks > 0)
-            or layer.selection
-            for layer in plan.layers
-        )
-        self.needs_position_ids = any(
-            (codec := sealing(layer.codec)) and codec.needs_positions for layer in plan.layers
-        )
-        self._position_ids: tuple[int, Tensor] | None = None
-        """The length before the last forward pass, and the position ids of its tokens."""
-        self.needs_padding = self._needs_left_padding or any(
-            sealing(layer.codec) or any(policy.part == "kv" and not policy.compileable for policy in layer.parts)
-            for layer in plan.layers
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -123,87 +96,6 @@ class LayerStack:
             for layer, tokens in fed:
                 layer.take_back(tokens)
             self.status.interrupted = False
-
-    def check_attention_mask(self, mask: Tensor) -> None:
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
-            raise KVPluginsError("The attention mask must be a tensor of [batch, tokens], with 0 for padding.")
-        if self._needs_left_padding and bool((mask[:, :-1].bool() & ~mask[:, 1:].bool()).any()):
-            raise KVPluginsError(
-                "Sinks, scores and selections need left padding, but a row has padding after a real token. "
-                "Set tokenizer.padding_side = 'left'. If virtual tokens come before the padding, as in prompt tuning, "
-                "feed rows of equal length."
-            )
-        if self._takes_no_padding and not bool(mask.all()):
-            raise KVPluginsError(
-                "Under a score with keep or a codec, rows keep some padding, which only the host's own mask can hide, "
-                "and this model's attention does not let it make one. Feed rows of equal length, or use a budget and "
-                "drop the codec."
-            )
-
-    def set_attention_mask(self, mask: Tensor | None) -> None:
-        """Say which tokens are padding: `[batch, held and coming tokens]`, with 0 for padding.
-
-        Only needed where the model does not get this 2-D mask itself, as with 4-D masks or direct calls of `update`.
-        """
-        if mask is not None:
-            self.check_attention_mask(mask)
-        real = None
-        if mask is not None and self.needs_padding and len(padded := (mask == 0).any(0).nonzero()):
-            real = mask[:, : int(padded[-1]) + 1].to(torch.bool, copy=True)
-            self._refuse_new_padding(real)
-        self._real = real
-
-    def note_position_ids(self, position_ids: Tensor | None, rows: int, tokens: int) -> None:
-        """Before a forward pass. Without ids of `[rows, tokens]`, its tokens are taken to go on counting."""
-        self._position_ids = None
-        if isinstance(position_ids, Tensor) and position_ids.shape in ((rows, tokens), (1, tokens)):
-            self._position_ids = self.get_seq_length(), position_ids.to(torch.int64, copy=True).expand(rows, -1)
-
-    def _refuse_new_padding(self, real: Tensor) -> None:
-        """After an eviction, the model's mask no longer says which tokens it hides, unless the host cuts it."""
-        for layer, history in self.scored_layers():
-            if history and history.has_evicted and not needs_true_positions(layer.plan):
-                known = history.padding.before(history.seen, self.status.rows)
-                hidden = (~real[:, : history.seen]).sum(1).tolist()
-                if len(hidden) == len(known) and any(now > then for now, then in zip(hidden, known)):
-                    raise KVPluginsError(
-                        "The attention mask hides tokens that it showed when a score chose among them. Keep the "
-                        "earlier columns of the mask as they were, or reset the cache."
-                    )
-                return
-
-    def scored_layers(self) -> Iterator[tuple[PluginLayer, ScoredHistory | None]]:
-        """The layers under a `Score`, with their histories once they have tokens."""
-        for layer in self.layers:
-            if isinstance(layer.plan.retention, Score) and isinstance(layer.kv, Engine):
-                yield layer, layer.kv.scored
-
-    @property
-    def will_score(self) -> bool:
-        """Whether coming tokens may be scored. Where a prompt is split into passes may matter then."""
-        return any(history is None or not history.schedule.is_over for _, history in self.scored_layers())
-
-    @property
-    def awaits_prompt_end(self) -> bool:
-        """Whether a layer holds a whole prompt, until its end lets a score shrink it."""
-        return any(history and history.schedule.awaits_prompt_end for _, history in self.scored_layers())
-
-    def share_budgets(self, even_if_recording: bool = False) -> None:
-        """Evict in the layers that share a budget, once a scoring is due in all of them."""
-        if not self._shares_budgets:
-            return
-        groups: dict[tuple[int, ...], list[tuple[PluginLayer, ScoredHistory | None]]] = defaultdict(list)
-        for layer, history in self.scored_layers():
-            if getattr(layer.plan.retention, "per_layer", None) == "adaptive":
-                groups[layer.plan.peers].append((layer, history))
-        for group in groups.values():
-            due = [history for layer, history in group if history and history.is_due]
-            is_waiting = group[0][0].record_past and not even_if_recording
-            if len(due) == len(group) and len({history.seen for history in due}) == 1 and not is_waiting:
-                with self.status.changing():
-                    for layer, _ in group:
-                        layer.forget_drafts()
-                    ScoredHistory.score_together(due)
 
     def reset(self) -> None:
         """Become a new cache: any batch size, dtype or device may follow."""
@@ -381,13 +273,6 @@ class LayerStack:
         """The first part that cannot be cropped. Parts that the model never fed have nothing to take back."""
         parts = self.named_parts(cross=False) if tokens else ()
         return next((at for at, part in parts if part.seen and not part.can_crop(tokens)), None)
-
-    def _forget_padding_from(self, seen: int) -> None:
-        self._position_ids = None
-        if self._real is not None:
-            self._real = self._real[:, :seen]
-        if not seen:
-            self.status.rows = -1
 
 
 def _devices(part: Part) -> set[torch.device]:
