@@ -36,7 +36,9 @@ def run(capsys, tmp_path, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("command", ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new"])
+@pytest.mark.parametrize(
+    "command", ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new", "serve"]
+)
 def test_help(run, command):
     code, out, _ = run(command, "--help")
     assert code == 0 and f"Usage: kvplugins {command}" in out
@@ -227,7 +229,7 @@ def test_plan_serves_every_policy(run, folder):
 def test_no_option_drops_a_value(run):
     examples = {"dtype": ("float32", "float16"), "mode": ("batch", "steps")}
     for name, command in typer.main.get_command(app).commands.items():
-        required = ["MODEL"] if name in ("plan", "calibrate", "generate", "compare", "diff") else []
+        required = ["MODEL"] if name in ("plan", "calibrate", "generate", "compare", "diff", "serve") else []
         for option in command.params:
             if option.param_type_name != "option" or option.multiple or (name, option.name) == ("plan", "policy"):
                 continue

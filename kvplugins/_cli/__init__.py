@@ -11,6 +11,7 @@ from .evaluate import compare, diff
 from .generate import generate
 from .inspect import list_policies, plan
 from .repeats import Command, ManyPolicies
+from .serve import ServeCommand, serve
 from .terminal import tell
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app.command("list", cls=Command)(list_policies)
 app.command(cls=ManyPolicies)(plan)
 for _command in (calibrate, generate, compare, diff, conformance, new):
     app.command(cls=Command)(_command)
+app.command(cls=ServeCommand)(serve)
 
 
 def main(arguments: list[str] | None = None) -> None:
