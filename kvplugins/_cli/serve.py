@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from .._errors import KVPluginsError
+from .._pool.folder import Folder
 from .._sizes import parse_size
 from ..hf import build
 from .loading import Model, _check_folder, _check_json, _load
@@ -52,20 +53,15 @@ def serve(
     It has more, which are refused here: those for continuous batching, compiling, decisions and unloading.
     """
     from ..hf.serving import options
-    from ..hf.serving.settings import PoolSettings
 
     passed_on = context.meta[_PASSED_ON]
     options.check_installed()
     options.check(passed_on)
-    settings = PoolSettings(
-        spec=policy,
-        max_bytes=parse_size(cache_size, "--cache-size"),
-        spill_to=None if spill_to is None else _checked_spill_folder(spill_to),
-        max_disk_bytes=parse_size(disk_size, "--disk-size"),
-    )
+    max_bytes, max_disk_bytes = parse_size(cache_size, "--cache-size"), parse_size(disk_size, "--disk-size")
     _check_address(passed_on["host"], passed_on["port"])
 
-    from ..hf.serving import server
+    from ..hf.serving import server  # only now, since it fails without the extra
+    from ..hf.serving.settings import PoolSettings
 
     if model.startswith(("/", ".", "~")) and not model.endswith(".gguf"):
         _check_folder(model)
@@ -74,16 +70,9 @@ def serve(
     config = _load("config", model, lambda name, **_: server.read_config(name, passed_on["trust_remote_code"]))
     if policy is not None:
         build.plan(config, policy)  # a bad spec is refused before the weights load
-    server.serve(model, config, settings, passed_on)
-
-
-def _checked_spill_folder(given: Path) -> Path:
-    """The pool makes the folder if it is missing. So look at the nearest one that exists."""
-    folder = Path(os.path.abspath(os.path.expanduser(given)))
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise KVPluginsError(f"--spill-to needs a folder that you can write to, which {str(nearest)!r} is not.")
-    return folder
+    if spill_to is not None:
+        spill_to = Folder(spill_to, max_disk_bytes).path  # and so is a folder that cannot be made or written to
+    server.serve(model, config, PoolSettings(policy, max_bytes, spill_to, max_disk_bytes), passed_on)
 
 
 def _check_address(host: str, port: int) -> None:

@@ -44,9 +44,8 @@ class PooledClient(EngineClient):
         limit = self.generation_state.context_length(self.model_config)
         if limit is not None:
             room = limit - prompt_length(inputs)
-            asked = generation_kwargs["max_new_tokens"]
             # In place, since the endpoint reads it again for finish_reason.
-            generation_kwargs["max_new_tokens"] = room if asked is None else min(asked, room)
+            generation_kwargs["max_new_tokens"] = min(generation_kwargs["max_new_tokens"], room)
 
     @staticmethod
     def start_process(*args: Any, **kwargs: Any) -> tuple[Any, ...]:

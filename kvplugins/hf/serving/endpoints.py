@@ -29,6 +29,12 @@ class _Pooled(BaseHandler):
         checks.check_media(self.get_processor_inputs_from_messages(messages, Modality.MULTIMODAL))
         return super().render_messages(engine, messages, body)
 
+    def _build_generation_kwargs(self, body: dict[str, Any], model_generation_config: Any) -> dict[str, Any]:
+        kwargs = super()._build_generation_kwargs(body, model_generation_config)
+        if not (isinstance(kwargs["max_new_tokens"], int) and kwargs["max_new_tokens"] > 0):
+            raise ValueError("The limit on new tokens must be a whole number, 1 or more.")
+        return kwargs
+
     def _check_prompt_length(self, engine: Any, inputs: dict[str, Any]) -> None:
         if not prompt_length(inputs):
             raise ValueError("The prompt has no tokens. Send some text.")

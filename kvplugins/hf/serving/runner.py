@@ -14,8 +14,8 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import GenerateRunner, _GenerationCancelled
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ... import Pool
 from ..._errors import KVPluginsError
+from ..._pool.pool import Pool
 from ..._spec import PREFIX
 from ..asked import Asked, default_of
 from .settings import PoolSettings
