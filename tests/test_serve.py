@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kvplugins._cli import main
 
 NEW = 8
-LIMIT = 500_000
-WINDOW = "sliding(window=300)"  # exact on shorter sequences
+LIMIT = 300_000
+LOSSY = "kivi(bits=2, residual=300)"  # exact on shorter sequences
 PATIENCE = 90  # seconds. Only a test that fails waits so long.
 DOCUMENT = "The owner kept a list of every boat that came in, and of its cargo. " * 2  # 136 bytes
 
@@ -34,8 +34,8 @@ def free_port():
 
 
 class Server:
-    def __init__(self, path, process, port):
-        self.path, self.process, self.port = path, process, port
+    def __init__(self, path, process, port, log):
+        self.path, self.process, self.port, self.log = path, process, port, log
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1",
             api_key="none",
@@ -45,6 +45,12 @@ class Server:
         )
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         self.model = AutoModelForCausalLM.from_pretrained(path)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 3 * PATIENCE
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
 
     def is_up(self):
         with suppress(openai.APIConnectionError):
@@ -100,11 +106,13 @@ class Server:
             with error:
                 return error.code, error.read().decode()
 
-    def send(self, **body):
-        """Ask for a completion on a connection that the caller closes."""
+    def send(self, name, **body):
+        """Ask for a completion on a connection that the caller closes. Returns once the server has queued it."""
         connection, content = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n"
-        connection.sendall(f"{head}Content-Type: application/json\r\n\r\n{content}".encode())
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nX-Request-Id: {name}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
+        connection.sendall((head + content).encode())
+        self.wait_until(lambda: f"Request {name}:" in self.log.read_text())
         return connection
 
 
@@ -121,10 +129,8 @@ def serving(path, log, *options):
             start_new_session=True,
         )
     try:
-        server, deadline = Server(path, process, port), time.monotonic() + 3 * PATIENCE
-        while not server.is_up():
-            assert process.poll() is None and time.monotonic() < deadline, "the server did not start"
-            time.sleep(0.1)
+        server = Server(path, process, port, log)
+        server.wait_until(server.is_up)
         yield server
     finally:
         with suppress(ProcessLookupError):
@@ -156,7 +162,7 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
     """One test, because a start takes many seconds and pytest-xdist would start a fixture's server in each worker."""
     spill, defaults = tmp_path / "spill", Path(model_folder, "generation_config.json")
     edit_json(defaults, cache_config={"kvplugins": "full"})
-    options = "--policy", WINDOW, "--spill-to", spill, "--max-model-len", LIMIT
+    options = "--policy", LOSSY, "--spill-to", spill, "--max-model-len", LIMIT, "--enable-log-requests"
     with serving(model_folder, tmp_path / "first.log", *options) as server:
         check_every_endpoint_reuses(server)
         check_salts_share_nothing(server)
@@ -169,7 +175,7 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
         server.process.wait(PATIENCE)
 
     # Without --policy it takes the model's. Under any other, it would not find the first server's prefixes.
-    edit_json(defaults, cache_config={"kvplugins": WINDOW})
+    edit_json(defaults, cache_config={"kvplugins": LOSSY})
     options = "--spill-to", spill, "--api-server-count", 2, "--max-model-len", 160
     with serving(model_folder, tmp_path / "second.log", *options) as server:
         prompt = DOCUMENT + "How many?"
@@ -211,7 +217,7 @@ def check_concurrent_requests_get_their_own_counts(server):
 
 
 def check_the_policy_runs(server):
-    prompt = "".join(map(str, range(400)))  # 1,090 tokens, of which the window hides most
+    prompt = "".join(map(str, range(400)))  # 1,090 tokens, most of which are quantized
     assert server.complete(prompt, False)[0] != server.expected(prompt)
 
 
@@ -267,9 +273,9 @@ def check_leaving_frees_the_model(server):
     decoding = {"prompt": "Go on", "max_tokens": LIMIT}
     reading = {"prompt": "x" * (LIMIT - 1), "max_tokens": 1}
     for stream, body in ((False, decoding), (True, decoding), (False, reading), (True, reading)):
-        with server.send(stream=stream, **body), server.send(stream=stream, **decoding):  # the second one waits
-            server.post("/v1/completions", prompt="")  # a prompt is tokenized only after those before it
-            time.sleep(0.3)
+        name = f"leaver-{stream}-{body['max_tokens']}"
+        with server.send(name, stream=stream, **body), server.send(f"{name}-queued", stream=stream, **decoding):
+            time.sleep(0.3)  # for the model to begin
         assert server.complete(DOCUMENT, False)[0] == server.expected(DOCUMENT)
 
 
