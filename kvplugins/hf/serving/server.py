@@ -35,8 +35,8 @@ def serve(model: str, config: Any, settings: PoolSettings, options: dict[str, An
     """Serve until Ctrl-C or SIGTERM. `options` are those of `transformers serve`."""
     try:
         _PooledServe(model, config, settings, options)
-    except ValueError as error:  # how it refuses the value of an option
-        raise KVPluginsError(f"transformers serve refuses an option: {error}") from error
+    except ValueError as error:  # how it refuses an option, or a model without a tokenizer
+        raise KVPluginsError(f"transformers serve cannot start: {error}") from error
 
 
 class _PooledServe(Serve):
