@@ -25,7 +25,7 @@ Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], typer.Optio
 _NUMBERS = re.compile(r".*_token_id|.*_penalty|(model_max|max|min)_length|(max|min)_new_tokens|no_repeat_ngram_size")
 
 
-def _load(what: str, name: str, load: Callable[..., Any], **options: Any) -> Any:
+def checked_load(what: str, name: str, load: Callable[..., Any], **options: Any) -> Any:
     try:
         return load(name, trust_remote_code=False, **options)
     except KVPluginsError:
@@ -44,7 +44,7 @@ def _load(what: str, name: str, load: Callable[..., Any], **options: Any) -> Any
         ) from error
 
 
-def _check_folder(name: str) -> None:
+def check_folder(name: str) -> None:
     """Name the cause here, since transformers would take an unusable path for a hub id."""
     try:
         os.stat(name)
@@ -52,10 +52,10 @@ def _check_folder(name: str) -> None:
         raise KVPluginsError(
             f"There is no folder {name!r}: {error.strerror}. Give a model's hub id or folder."
         ) from error
-    _check_json(Path(name, "config.json"))
+    check_json(Path(name, "config.json"))
 
 
-def _check_json(path: Path) -> None:
+def check_json(path: Path) -> None:
     """Name a fault in one of a model's files. transformers would skip a broken generation config, and its spec."""
     try:
         path.lstat()
@@ -80,16 +80,16 @@ def _check_json(path: Path) -> None:
 
 def load_config(name: str, dtype: str = "auto") -> Any:
     if name.startswith(("/", ".", "~")) or os.path.lexists(name):
-        _check_folder(name)
-    config = _load("config", name, transformers.AutoConfig.from_pretrained)
+        check_folder(name)
+    config = checked_load("config", name, transformers.AutoConfig.from_pretrained)
     if dtype != "auto":
         config.dtype = config.get_text_config(decoder=True).dtype = getattr(torch, dtype)
     return config
 
 
 def load_tokenizer(name: str) -> Any:
-    _check_json(Path(name, "tokenizer_config.json"))
-    tokenizer = _load("tokenizer", name, transformers.AutoTokenizer.from_pretrained)
+    check_json(Path(name, "tokenizer_config.json"))
+    tokenizer = checked_load("tokenizer", name, transformers.AutoTokenizer.from_pretrained)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise KVPluginsError(f"{name!r} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
@@ -104,7 +104,7 @@ def checked_device(name: str) -> torch.device:
 
 def load_model(name: str, config: Any, dtype: str, device: str) -> Any:
     target = checked_device(device)
-    _check_json(Path(name, "generation_config.json"))
+    check_json(Path(name, "generation_config.json"))
     if config.is_encoder_decoder:
         auto = transformers.AutoModelForSeq2SeqLM
     elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -113,7 +113,7 @@ def load_model(name: str, config: Any, dtype: str, device: str) -> Any:
         auto = transformers.AutoModelForImageTextToText
     with progress() as stage:
         stage(f"Loading {name}")
-        return _load("weights", name, auto.from_pretrained, dtype=dtype).to(target).eval()
+        return checked_load("weights", name, auto.from_pretrained, dtype=dtype).to(target).eval()
 
 
 def check_length(config: Any, tokens: int, fix: str) -> None:

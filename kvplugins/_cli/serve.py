@@ -12,7 +12,7 @@ from .._errors import KVPluginsError
 from .._pool.folder import Folder
 from .._sizes import parse_size
 from ..hf import build
-from .loading import Model, _check_folder, _check_json, _load
+from .loading import Model, check_folder, check_json, checked_load
 from .repeats import Command
 
 _PASSED_ON = "options of transformers serve"  # a key of the context's `meta`
@@ -64,10 +64,10 @@ def serve(
     from ..hf.serving.settings import PoolSettings
 
     if model.startswith(("/", ".", "~")) and not model.endswith(".gguf"):
-        _check_folder(model)
+        check_folder(model)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
-        _check_json(Path(model, name))
-    config = _load("config", model, lambda name, **_: server.read_config(name, passed_on["trust_remote_code"]))
+        check_json(Path(model, name))
+    config = checked_load("config", model, lambda name, **_: server.read_config(name, passed_on["trust_remote_code"]))
     if policy is not None:
         build.plan(config, policy)  # a bad spec is refused before the weights load
     if spill_to is not None:
