@@ -171,8 +171,9 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
         check_refused_requests(server)
         check_leaving_frees_the_model(server)
         server.complete(DOCUMENT + "Who?", False, cache_salt="kept")
-        os.killpg(server.process.pid, signal.SIGINT)  # as Ctrl-C does
-        server.process.wait(PATIENCE)
+        with server.send("endless", prompt="Go on", max_tokens=LIMIT):  # it must not hold up the spill folder
+            os.killpg(server.process.pid, signal.SIGINT)  # as Ctrl-C does
+            server.process.wait(PATIENCE)
 
     # Without --policy it takes the model's. Under any other, it would not find the first server's prefixes.
     edit_json(defaults, cache_config={"kvplugins": LOSSY})

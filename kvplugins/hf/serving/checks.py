@@ -13,7 +13,7 @@ MAX_SALT_LENGTH = 256
 # that a new keyword of transformers, or a model's own, stays out until somebody has looked at it.
 _SETTINGS = (
     # When to stop.
-    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "max_time", "stop_strings"),
+    *("max_new_tokens", "min_new_tokens", "min_length", "max_time", "stop_strings"),
     # How to sample.
     *("do_sample", "seed", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"),
     *("epsilon_cutoff", "eta_cutoff", "renormalize_logits", "remove_invalid_values"),

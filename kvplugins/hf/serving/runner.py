@@ -124,11 +124,8 @@ def _attach_pool(model: Any, settings: PoolSettings) -> Pool:
         **asked.options,
     )
     pool.attach()
-    _logger.info(
-        "Serving under the policy %s, with a pool of %s bytes",
-        asked.spec.removeprefix(PREFIX),
-        f"{settings.max_bytes:,}",
-    )
+    policy = asked.spec.removeprefix(PREFIX) + (f" with {asked.options}" if asked.options else "")
+    _logger.info("Serving under the policy %s, from a pool of %s bytes", policy, f"{settings.max_bytes:,}")
     return pool
 
 

@@ -2,8 +2,10 @@
 
 import signal
 import sys
+from functools import partial
 from typing import Any
 
+import uvicorn
 from transformers import AutoConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving.utils import parse_model_id
@@ -12,6 +14,8 @@ from ..._errors import KVPluginsError
 from .. import compat
 from . import client, endpoints
 from .settings import PoolSettings
+
+_SECONDS_TO_FINISH = 3  # for running requests, once told to stop. The pool is written only after that.
 
 # The server takes no classes as arguments, but it looks these names up in their modules when it starts.
 _REPLACEMENTS = {
@@ -49,6 +53,7 @@ class _PooledServe(Serve):
         self._prepare()
         # After its shutdown, uvicorn raises the signal again. By default, that would skip the interpreter's cleanup.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        vars(uvicorn)["Config"] = partial(uvicorn.Config, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
         super().run(*args, **kwargs)
 
     def run_api_servers(self, count: int) -> None:
