@@ -139,6 +139,20 @@ def test_salts_share_nothing():
     for reused, salt in itertools.product([0, 19], [None, "", "a", "b", "null"]):
         pool.logits(tokens(20), salt=salt)
         assert pool.reused == reused
+    for salt, reused in [("c", 0), ("a", 19)]:
+        pool.generate(tokens(20), transformers.GenerationConfig(max_new_tokens=1, salt=salt))
+        assert pool.reused == reused
+
+
+def test_virtual_tokens_that_come_after_the_pool():
+    peft = pytest.importorskip("peft")
+    pool = kvplugins.Pool(base := build("llama"))
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    expected = generate(model, tokens(20)).logits
+    with pool.attach():
+        for _ in range(2):
+            close(generate(model, tokens(20)).logits, expected)
+    assert pool.stats.unserved == {"PEFT's virtual tokens": 2}
 
 
 def test_both_adapters_keep_their_prefixes():
@@ -261,6 +275,7 @@ def test_rows_of_equal_length_are_served_where_padded_ones_are_not(name, spec):
         {"prompt_lookup_num_tokens": 2},
         {"guidance_scale": 2.0},
         {"prefill_chunk_size": 4},
+        {"cache": None},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -465,6 +480,7 @@ def test_sizes_as_people_type_them():
         *(({"max_bytes": size}, "max_bytes must be") for size in (-1, "lots", "2 GiBs", True, 0.5, None, "1.5")),
         ({"max_disk_bytes": "-1GB"}, "max_disk_bytes must be"),
         ({"spill_to": __file__}, "Cannot spill to"),
+        ({"spec": "static"}, "needs max_length"),
         ({"spec": "kivy"}, "Did you mean 'kivi'"),
         ({"spec": "kivi", "bits": 5}, "bits"),
     ],

@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ import stat
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,36 @@ def test_a_longer_prefix_takes_the_place_of_a_shorter_and_clear_removes_only_its
     assert len(stored(tmp_path)) == 2
     pool.logits(asking(0))
     assert pool.reused == 0
+
+
+def test_clear_removes_the_files_of_states_that_the_pool_has_not_seen(tmp_path):
+    with torch.autocast("cpu"):
+        spilling(tmp_path).logits(document(0))
+    assert stored(tmp_path)
+    spilling(tmp_path).clear()
+    assert not stored(tmp_path)
+
+
+def test_keys_of_weights_that_changed_unseen_never_reach_a_file(tmp_path):
+    model = build("llama")
+    pool = spilling(tmp_path, model)
+    model.model.layers[0].self_attn.v_proj.weight.data[3, 5] = 50
+    with pytest.warns(UserWarning, match=r"Call pool\.clear"):
+        pool.logits(document(0))
+    assert not stored(tmp_path)
+    pool.clear()
+    pool.logits(document(0))
+    close(spilling(tmp_path).logits(asking(0)), fresh(tiny("llama"), asking(0)))
+    assert pool.stats.files_written == 1
+
+
+def test_a_pool_that_is_deleted_writes_its_files_and_frees_its_model(tmp_path):
+    pool = kvplugins.Pool(model := build("llama"), spill_to=tmp_path)
+    pool.logits(document(0))
+    model = weakref.ref(model)
+    del pool
+    gc.collect()
+    assert len(stored(tmp_path)) == 1 and model() is None
 
 
 def test_two_pools_keep_one_budget_and_remove_the_least_recently_used(tmp_path):

@@ -115,10 +115,7 @@ class Holdings:
                 self._shelf.touch(match.item)
 
     def _write(self, entries: list[Entry]) -> None:
-        """The latest first, but branches last: the longer entries will cover most of those."""
-        if self.spill is None:
-            return
-        for entry in sorted(entries, key=lambda entry: (entry.is_branch, -entry.used_at)):
-            is_written = self.spill.write(entry)
+        if self.spill and entries:
+            written = self.spill.write(entries)
             with self._lock:
-                self._stats.files_written += is_written
+                self._stats.files_written += written

@@ -28,9 +28,9 @@ class Makers:
             return maker
 
     def forget(self) -> set[str]:
-        """Have the next call read all weights again. Return the names of the makers so far."""
+        """Have the next call read all weights again. Return the families of the makers so far."""
         with self._lock:
-            names = {maker.name for maker in self._latest.values()}
+            families = {maker.family for maker in self._latest.values()}
             self._latest.clear()
             self._served.reading = None
-            return names
+            return families

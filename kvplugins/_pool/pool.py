@@ -49,8 +49,9 @@ class Pool:
         in_memory, on_disk = parse_size(max_bytes, "max_bytes"), parse_size(max_disk_bytes, "max_disk_bytes")
         self._served = Served("pool", model, spec, options)
         self._makers = Makers(self._served)
-        plan = self._makers.current().plan
-        self._holdings = Holdings(in_memory, None if spill_to is None else Spill(Folder(spill_to, on_disk)))
+        plan = self._makers.current().empty_prefix().cache.plan  # some specs are refused only when a cache is made
+        spill = None if spill_to is None else Spill(Folder(spill_to, on_disk), self._served)
+        self._holdings = Holdings(in_memory, spill)
         self._last_call = threading.local()
         self._attached: attach.Attached | None = None
         # These models change their own rotation or weights as they run, so threads would spoil each other's keys.
@@ -135,9 +136,9 @@ class Pool:
     def clear(self) -> None:
         """Forget all prefixes and all that is known of the model, and remove this model's files under this spec."""
         self._holdings.clear()
-        names = self._makers.forget()
+        families = self._makers.forget()
         if self._holdings.spill:
-            self._holdings.spill.remove_all(names)
+            self._holdings.spill.remove_all(families)
 
     def _generate_attached(self, kwargs: dict[str, Any]) -> Any:
         salt = kwargs.pop("salt", None)
@@ -146,6 +147,8 @@ class Pool:
         return self._generate(kwargs, salt, is_attached=True)
 
     def _generate(self, kwargs: dict[str, Any], salt: str | None, is_attached: bool) -> Any:
+        if salt is None:
+            salt = getattr(kwargs.get("generation_config"), "salt", None)
         self._begin(salt)
         model = self._served.model
         if cause := attach.own_cache(model, kwargs, None if self._served.options else self._served.spec):

@@ -19,6 +19,10 @@ def short_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:NAME_CHARS]
 
 
+def _name(*facts: object) -> str:
+    return short_digest(json.dumps(facts).encode())
+
+
 @dataclass(frozen=True, eq=False)
 class Maker:
     """A model in one state, such as with one adapter, and its plan. It is what makes keys."""
@@ -27,13 +31,15 @@ class Maker:
     plan: Plan
     name: str
     """The same in every process, and on every device."""
+    family: str
+    """The same for all states of the model, so that `clear` finds their files."""
 
     @classmethod
     def of(cls, identity: Identity, plan: Plan) -> "Maker":
         calibrations = sorted(calibration.digest for calibration in plan.calibrations.values())
         policies = [layer.policy for layer in plan.layers]
-        facts = [VERSION, repr(replace(identity, setup="")), plan.spec, plan.overrides, policies, calibrations]
-        return cls(identity, plan, short_digest(json.dumps(facts).encode()))
+        family = _name(identity.config, plan.spec, plan.overrides)
+        return cls(identity, plan, _name(VERSION, repr(replace(identity, setup="")), policies, calibrations), family)
 
     @property
     def is_scored(self) -> bool:
@@ -46,7 +52,7 @@ class Maker:
 
     def realm(self, salt: str | None, is_long: bool) -> "Realm":
         """`is_long` says that the model gives these tokens the rotation of a long sequence."""
-        return Realm(f"{self.name}-{short_digest(json.dumps([salt, is_long]).encode())}", self.identity.setup)
+        return Realm(f"{self.family}-{_name(self.name, salt, is_long)}", self.identity.setup)
 
 
 class Realm(NamedTuple):

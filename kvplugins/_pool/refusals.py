@@ -6,7 +6,7 @@ from .._errors import Unservable
 from .._policy import Score
 from .._session.arguments import Request
 from .._session.prompt import Prompt
-from ..hf import peft
+from ..hf import peft, prompt_learning
 from .realm import Maker
 
 
@@ -16,6 +16,8 @@ def check_prompt(model: Any, maker: Maker, prompt: Prompt, room: int) -> None:
         raise Unservable("a model in training mode, with dropout")
     if peft.mixes_adapters(model):
         raise Unservable("adapter_names")
+    if prompt_learning.virtual_tokens(model) or prompt_learning.replaces_cache(model):
+        raise Unservable("PEFT's virtual tokens")
     scored = [plan.layer for plan in maker.plan.layers if isinstance(plan.retention, Score)]
     token_bytes = sum(layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize for layer in scored)
     if token_bytes * len(prompt) > room:  # in one pass, only one layer at a time holds all of it

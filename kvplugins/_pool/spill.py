@@ -4,8 +4,11 @@ import os
 import threading
 import time
 import warnings
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from .._errors import KVPluginsError
 from .._format import session as file
@@ -42,8 +45,9 @@ def _realm_name(name: str) -> str:
 class Spill:
     """Threads may share it. What goes wrong here costs reuse and gives a warning, but never fails a call."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, served: Served) -> None:
         self.folder = folder
+        self._served = weakref.ref(served)  # what writes the files when a pool ends must not keep its model alive
         self._lock = threading.RLock()
         self._names: frozenset[str] = frozenset()
         self._unread: dict[str, set[str]] = defaultdict(set)
@@ -69,11 +73,13 @@ class Spill:
         self.folder.touch(stored.name, time.time())
         return prefix
 
-    def write(self, entry: Entry) -> bool:
-        """Return whether that took a new file."""
+    def write(self, entries: list[Entry]) -> int:
+        """Return how many new files that took. Branches come last, since longer entries will cover most of them."""
+        written, knows_the_weights = 0, cache(self._knows_the_weights)
         try:
-            with self.folder.writing():
-                return self._write(entry)
+            for entry in sorted(entries, key=lambda entry: (entry.is_branch, -entry.used_at)):
+                with self.folder.writing():
+                    written += self._write(entry, knows_the_weights)
         except (KVPluginsError, OSError) as error:
             cause = error.__cause__ or error  # without the file's name, so that Python shows it once
             reason = getattr(cause, "strerror", None) or cause
@@ -81,22 +87,35 @@ class Spill:
                 f"Cannot spill to {os.fspath(self.folder.path)!r}: {reason}. Dropped prefixes will be computed again.",
                 stacklevel=1,
             )
-            return False
+        return written
 
-    def remove_all(self, makers: set[str]) -> None:
-        """The files of the makers with these names."""
+    def remove_all(self, families: set[str]) -> None:
         with self._lock:
             for name in self.folder.names():
-                if name.partition("-")[0] in makers:
+                if name.partition("-")[0] in families:
                     self.folder.remove(name)
 
-    def _write(self, entry: Entry) -> bool:
+    def _knows_the_weights(self) -> bool:
+        """A file that named other weights than made its keys would mislead every process that has those."""
+        served = self._served()
+        if served is None or (reading := served.reading) is None:
+            return False
+        if reading.missed_a_write(served.model):
+            raise KVPluginsError(
+                "a weight was written in a way that torch does not count, such as through .data, so the pool's keys "
+                "may be stale. Call pool.clear()"
+            )
+        return True
+
+    def _write(self, entry: Entry, knows_the_weights: Callable[[], bool]) -> bool:
         with self._lock:
             tree = self._tree(entry.realm, not entry.prefix.needs_checkpoints)
             longer, length, _ = tree.match(entry.key)
             needless = [stored.name for stored in tree.within(entry.key) if entry.can_return_to(length_of(stored.key))]
         if longer and length == len(entry.prefix):
             self.folder.touch(longer.name, entry.used_at)
+            return False
+        if not knows_the_weights():
             return False
         # The realm stands for the calibrations, which would be the same in every file.
         saved = replace(entry.prefix.to_saved(entry.made_by), calibrations=(), realm=entry.realm.name)

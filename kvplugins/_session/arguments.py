@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._errors import KVPluginsError, Unservable
 from ..hf import images, options
+from ..hf.asked import CACHE_ARGUMENTS
 from .prompt import Prompt
 
 _HARMLESS = {"tokenizer", "assistant_tokenizer", "output_attentions", "output_hidden_states", "logits_to_keep"}
@@ -35,7 +36,7 @@ def by_name(inputs: Any, generation_config: Any, kwargs: Mapping[str, Any]) -> d
 
 
 def for_generate(model: Any, kwargs: Mapping[str, Any]) -> Request:
-    rest = dict(kwargs)
+    rest = {name: value for name, value in kwargs.items() if value is not None or name not in CACHE_ARGUMENTS}
     ids, mask = rest.pop("input_ids", None), rest.pop("attention_mask", None)
     image_inputs = _take_images(model, rest)
     config = _generation_config(model, rest)
@@ -79,7 +80,10 @@ def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor,
 def _take_images(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Remove the arguments that belong to images, and return them."""
     if kwargs.get("pixel_values") is not None:
-        found = {name: kwargs.pop(name, None) for name in images.input_names(model)}
+        if not (names := images.input_names(model)):
+            message = f"A session cannot tell which tokens are images in {type(model).__name__}. Call model.generate."
+            raise Unservable("images, which this model takes in a way of its own", message)
+        found = {name: kwargs.pop(name, None) for name in names}
         return {name: value for name, value in found.items() if value is not None}
     for name in images.TOKEN_TYPES:  # some tokenizers return token types that are all zero, and so say nothing
         if isinstance(types := kwargs.get(name), Tensor) and not types.any():

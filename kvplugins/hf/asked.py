@@ -12,7 +12,7 @@ from . import prompt_learning
 SHIPPED = "kvplugins"
 """The key of `cache_config` for a spec that transformers must overlook where kvplugins is not imported."""
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class Asked(NamedTuple):
@@ -45,7 +45,7 @@ def without_spec(cache_config: Any) -> Any:
 
 def cache_argument(kwargs: Mapping[str, Any]) -> Any:
     """The cache among keyword arguments, under its name or a deprecated one."""
-    return next((kwargs[name] for name in _CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
+    return next((kwargs[name] for name in CACHE_ARGUMENTS if kwargs.get(name) is not None), None)
 
 
 def default_of(model: Any) -> Asked | None:

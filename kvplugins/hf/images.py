@@ -29,9 +29,11 @@ def placeholder(model: Any) -> int | None:
 
 
 def input_names(model: Any) -> set[str]:
-    """The arguments that belong to an image. Empty if the model takes none, or takes them beside its tokens."""
+    """The arguments that belong to an image. Empty if the model takes none, or takes them in a way of its own."""
     encode = getattr(model.base_model, "get_image_features", getattr(model, "get_image_features", None))
     if encode is None or placeholder(model) is None:
+        return set()
+    if "pixel_values" in inspect.signature(type(model).generate).parameters:  # as BLIP-2's, which always needs them
         return set()
     return {*inspect.signature(encode).parameters, *TOKEN_TYPES} - {"kwargs", "input_ids", "attention_mask"}
 

@@ -1,5 +1,7 @@
 """`transformers serve`, with our subclasses in place of its own classes."""
 
+import asyncio
+import logging
 import signal
 import sys
 from functools import partial
@@ -43,6 +45,11 @@ def serve(model: str, config: Any, settings: PoolSettings, options: dict[str, An
         raise KVPluginsError(f"transformers serve cannot start: {error}") from error
 
 
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says how many requests it has cut short, and would then show a traceback for each."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 class _PooledServe(Serve):
     def __init__(self, model: str, config: Any, settings: PoolSettings, options: dict[str, Any]) -> None:
         self._config, self._settings = config, settings
@@ -54,6 +61,7 @@ class _PooledServe(Serve):
         # After its shutdown, uvicorn raises the signal again. By default, that would skip the interpreter's cleanup.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         vars(uvicorn)["Config"] = partial(uvicorn.Config, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         super().run(*args, **kwargs)
 
     def run_api_servers(self, count: int) -> None:
