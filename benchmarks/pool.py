@@ -3,8 +3,9 @@
 import itertools
 import random
 import time
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import torch
 import transformers
@@ -81,26 +82,45 @@ def chats(options):
 
 
 def miss(options):
-    """A prompt that the pool has not seen, with 16 new tokens, against no pool; and the first token of a hit."""
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(MODEL), load(torch.float32, options.device)
-    system = {"role": "system", "content": document(options, tokenizer)}
-    ids, later = (chat_ids(tokenizer, [system, {"role": "user", "content": q.format("dates")}]) for q in QUESTIONS[:2])
-    for spec, prompt, rounds in [("auto", ids, 8), ("kivi", ids, 8), ("auto", ids[:, -100:], 20)]:
-        pool, ratios, hits = kvplugins.Pool(model, spec), [], []
-        same = {"input_ids": prompt.to(model.device), "min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
+    """A prompt that the pool has not seen, with 16 new tokens, against no pool. Short rounds average out more noise."""
+    tokenizer, whole = transformers.AutoTokenizer.from_pretrained(MODEL), load(torch.float32, options.device)
+    cut = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, num_hidden_layers=3)
+    ids = chat_ids(tokenizer, [{"role": "user", "content": document(options, tokenizer)}]).to(whole.device)
+    for model, spec, prompt, rounds in [
+        (whole, "auto", ids, 6),
+        (whole, "auto", ids[:, -100:], 20),
+        (cut.to(whole.device), "auto", ids, 40),
+        (cut, "kivi", ids, 40),
+    ]:
+        pool, ratios, own_shares = kvplugins.Pool(model, spec), [], []
+        same = {"input_ids": prompt, "min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
         calls = {
-            "pool": lambda: pool.generate(**same),  # noqa: B023
-            "plain": lambda: model.generate(**same, cache_implementation=f"plugin:{spec}"),  # noqa: B023
+            "pool": partial(pool.generate, **same),
+            "plain": partial(model.generate, **same, cache_implementation=f"plugin:{spec}"),
         }
         for number in range(rounds):
             pool._holdings.clear()
-            times = {name: seconds(model.device, calls[name]) for name in sorted(calls, reverse=number % 2)}
-            ratios.append(times["pool"] / times["plain"])
-            if prompt is ids:
-                hits.append(seconds(model.device, pool.logits, later.to(model.device)))
-        hit = f"; a later question takes {median(hits):.2f} s" if hits else ""
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{spec} {prompt.shape[1]:5,} tokens, {times['plain']:.1f} s: {median(ratios):.3f}x ({spread}){hit}")
+            times = {name: timed(model, calls[name]) for name in sorted(calls, reverse=number % 2)}
+            (ours, our_rest), (plain, plain_rest) = times["pool"], times["plain"]
+            ratios.append(ours / plain)
+            own_shares.append((our_rest - plain_rest) / plain)
+        low, middle, high = quantiles(ratios, n=4)
+        print(
+            f"{model.config.num_hidden_layers:2} layers, {spec}, {prompt.shape[1]:5,} tokens: {middle:.3f}x "
+            f"(quartiles {low:.2f}, {high:.2f}); outside forward passes {median(own_shares):+.1%}"
+        )
+
+
+def timed(model, call):
+    """The seconds of a call, and those of them that it spends outside the model's forward passes."""
+    marks = []
+
+    def mark(*_):
+        marks.append(time.perf_counter())
+
+    with model.register_forward_pre_hook(mark), model.register_forward_hook(mark):
+        total = seconds(model.device, call)
+    return total, total - sum(marks[1::2]) + sum(marks[::2])
 
 
 def lookup(options):
