@@ -38,6 +38,8 @@ class Layer:
     state_bytes: int | None = None
     """Bytes of recurrent state per row, if known."""
     index_bytes_per_token: float | None = None
+    passes: int = 1
+    """How often a looping model runs the layer for each token. Each pass has a cache of its own."""
     max_tokens: int | None = None
     """The most tokens that the caller will feed, when `generate` knows it."""
     can_evict: bool = True
@@ -99,6 +101,8 @@ class Architecture:
     session_obstacle: str | None = None
     """Why a session cannot carry this model's state, if it cannot."""
     encoder_decoder: bool = False
+    encoder_tokens: int | None = None
+    """The length of the encoder's output, if it is always the same."""
     prefix_tokens: int = 0
     """Tokens that the model itself puts before the prompt."""
     rope_switch: int | None = None

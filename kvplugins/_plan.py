@@ -15,6 +15,8 @@ from ._storage.choices import Choices, Depth
 from ._storage.engine import Engine
 from ._storage.estimate import estimate_bytes
 
+CROSS_ATTENTION = "cross_attention"
+"""The kind of the layers in `Plan.cross_layers`."""
 _CONTRACTS: dict[PartName, type] = {"kv": KVPart, "index": IndexPart, "state": StatePart}
 
 
@@ -62,26 +64,44 @@ class Plan:
     has_stand_ins: bool = False
     """Whether those were made from noise, since a config has no weights. Such a plan gives sizes, but no cache."""
 
+    cross_layers: tuple[LayerPlan, ...] = ()
+    """In an encoder-decoder, each layer's cross-attention."""
+
     @property
     def exact(self) -> bool:
         """Whether every layer is exact."""
-        return all(layer.exact for layer in self.layers)
+        return all(layer.exact for layer in (*self.layers, *self.cross_layers))
 
-    def nbytes(self, tokens: int) -> int:
-        """Estimate the bytes in memory for one row of `tokens`. State whose size no adapter knows is left out."""
-        return sum(layer_bytes(layer, tokens)[0] or 0 for layer in self.layers)
+    def nbytes(self, tokens: int, encoder_tokens: int | None = None) -> int:
+        """Estimate the bytes in memory for one row of `tokens`. State whose size no adapter knows is left out.
+
+        Cross-attention holds `encoder_tokens`: by default the model's fixed number, or else `tokens`, or no image.
+        """
+        return sum(layer_bytes(*pair)[0] or 0 for pair in lengths(self, tokens, encoder_tokens))
 
     def disk_nbytes(self, tokens: int) -> int:
         """Estimate the bytes on disk for one row of `tokens`."""
-        return sum(layer_bytes(layer, tokens)[1] for layer in self.layers)
+        return sum(layer_bytes(*pair)[1] for pair in lengths(self, tokens, None))
 
     def __str__(self) -> str:
         lines = [f"Plan for {self.spec}"]
-        for (kind, policy, notes), run in groupby(self.layers, lambda item: (item.layer.kind, item.policy, item.notes)):
+        layers = (*self.layers, *self.cross_layers)
+        for (kind, policy, notes), run in groupby(layers, lambda item: (item.layer.kind, item.policy, item.notes)):
             first, *others = (item.layer.index for item in run)
             span = f"layers {first}-{others[-1]}" if others else f"layer {first}"
             lines.append(f"  {span:<13} {kind:<18} {policy}" + (f"  ({'; '.join(notes)})" if notes else ""))
         return "\n".join([*lines, *self.notes])
+
+
+def lengths(plan: Plan, tokens: int, encoder_tokens: int | None) -> list[tuple[LayerPlan, int]]:
+    """Each layer, with the tokens that it sees."""
+    architecture = plan.architecture
+    if encoder_tokens is None:
+        encoder_tokens = architecture.encoder_tokens or (tokens if architecture.encoder_decoder else 0)
+    own = tokens + architecture.prefix_tokens
+    return [
+        (item, encoder_tokens if item.layer.cross_attention else own) for item in (*plan.layers, *plan.cross_layers)
+    ]
 
 
 def uses_engine(plan: LayerPlan) -> bool:
@@ -97,13 +117,16 @@ def _choices(plan: LayerPlan) -> Choices:
 def layer_bytes(plan: LayerPlan, tokens: int) -> tuple[int | None, int]:
     """Estimate a layer's bytes in memory (None if unknown) and on disk."""
     memory = disk = 0
-    if uses_engine(plan) and not plan.layer.cross_attention:
+    if plan.layer.kind == CROSS_ATTENTION and plan.codec is None:  # transformers' own cache, with no spare room
+        layer = plan.layer
+        memory = tokens * layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
+    elif uses_engine(plan):
         memory, disk = estimate_bytes(_choices(plan), tokens)
     for policy in plan.parts:
         if (size := policy.nbytes(plan.layer, tokens)) is None:
             return None, disk
         memory += size
-    return memory, disk
+    return plan.layer.passes * memory, plan.layer.passes * disk
 
 
 def build_parts(plan: LayerPlan) -> dict[PartName, Any]:

@@ -13,9 +13,9 @@ from ._errors import KVPluginsError
 from ._masks import wider_masks
 from ._notes import compilation_notes, engine_notes
 from ._options import fields_of, instantiate, plain
-from ._plan import LayerPlan, Plan
+from ._plan import CROSS_ATTENTION, LayerPlan, Plan
 from ._policy import Codec, PartPolicy, Placement, Policy, Retention, Score, Selection, Window
-from ._refusals import check_layer, check_model, check_tolerance
+from ._refusals import check_cross_attention, check_layer, check_model, check_tolerance
 from ._registry import registry
 from ._spec import Term, parse
 
@@ -33,10 +33,11 @@ class _Choice:
 
 
 def make_plan(model: Any, architecture: Architecture, spec: str, options: Mapping[str, Any]) -> Plan:
-    """Plan `spec` for a model or a config. `options` are those of a one-policy spec, `layers` and `calibration`."""
+    """Plan `spec` for a model or a config. `options` are those of a one-policy spec, and the host's own."""
     options, terms = dict(options), parse(spec)
     overrides = options.pop("layers", None)
-    calibration = _pop_calibration(terms, options)
+    calibration = _pop_own_option("calibration", terms, options)
+    cross_spec = _pop_own_option("cross_attention", terms, options)
     source = Source(model, architecture, calibration)
     terms = _with_options(terms, options)
     shared = _instantiate(terms)
@@ -64,8 +65,8 @@ def make_plan(model: Any, architecture: Architecture, spec: str, options: Mappin
     notes = []
     if not architecture.takes_cache:
         notes.append("This model takes no cache: it keeps its own state, if any, as it does without kvplugins.")
-    if architecture.encoder_decoder:
-        notes.append("Cross-attention keys and values stay exact and in memory; estimates leave them out.")
+    if architecture.encoder_decoder and cross_spec is None:
+        notes.append("Cross-attention stays exact and in memory, unless the option cross_attention names a codec.")
     if source.has_stand_ins:
         notes.append("A calibration is found by the weights. Without them, it is assumed to treat all layers alike.")
     notes += compilation_notes(planned)
@@ -77,6 +78,7 @@ def make_plan(model: Any, architecture: Architecture, spec: str, options: Mappin
         notes=tuple(notes),
         calibrations=source.found,
         has_stand_ins=source.has_stand_ins,
+        cross_layers=_plan_cross_attention(cross_spec, planned, auto, source, architecture),
     )
 
 
@@ -86,12 +88,34 @@ def options_like(overrides: Mapping[str, str], calibrations: Iterable[Calibratio
     return {"layers": overrides, "calibration": Kept(kept)} if kept else {"layers": overrides}
 
 
-def _pop_calibration(terms: list[Term], options: dict[str, Any]) -> object:
+def _pop_own_option(name: str, terms: list[Term], options: dict[str, Any]) -> object:
     """The host's option of this name. A policy that has one of its own keeps it."""
-    if "calibration" not in options:
+    if name not in options:
         return None
-    is_its_own = len(terms) == 1 and "calibration" in fields_of(registry().policy(terms[0].name))
-    return None if is_its_own and not isinstance(options["calibration"], Kept) else options.pop("calibration")
+    is_the_policys = len(terms) == 1 and name in fields_of(registry().policy(terms[0].name))
+    return None if is_the_policys and not isinstance(options[name], Kept) else options.pop(name)
+
+
+def _plan_cross_attention(
+    spec: object, decoder: list[LayerPlan], auto: Policy, source: Source, architecture: Architecture
+) -> tuple[LayerPlan, ...]:
+    """An encoder-decoder has it beside each layer, with the same heads, but no window and no positions."""
+    if not architecture.encoder_decoder:
+        if spec is not None:
+            raise KVPluginsError("cross_attention is an option for encoder-decoders, and this model is none. Drop it.")
+        return ()
+    changes: dict[str, Any] = {"kind": CROSS_ATTENTION, "parts": ("kv",), "window": None, "rotation": None}
+    layers = [replace(plan.layer, **changes) for plan in decoder]
+    if spec is None:
+        return tuple(LayerPlan(layer=replace(layer, cross_attention=True), policy="exact") for layer in layers)
+    policies, served = _instantiate(parse(spec)), set[str]()
+    check_cross_attention([policy for _, policy in policies], decoder)
+    plans = [_plan_layer(layer, policies, auto, source, served, {}) for layer in layers]
+    if idle := [label for label, _ in policies if label not in served]:
+        raise KVPluginsError(_serves_nothing(idle[0], layers, architecture))
+    if any(plan.parts or plan.selection or plan.placement or plan.retention != Window() for plan in plans):
+        raise KVPluginsError(f"cross_attention takes a codec alone, such as 'kivi', and not {spec!r:.80}.")
+    return tuple(replace(plan, layer=replace(plan.layer, cross_attention=True)) for plan in plans)
 
 
 def _with_peers(planned: list[LayerPlan], scored_by: Mapping[int, str]) -> list[LayerPlan]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ._architecture import Layer
+from ._calibratable import Calibratable
 from ._errors import KVPluginsError
 from ._eviction import declarations
 from ._masks import host_masks
@@ -46,6 +47,13 @@ def check_model(plans: Sequence[LayerPlan]) -> None:
             f"{repositioned[0].policy} cannot apply: this model does not rotate its keys by position, so the sinks "
             "cannot be moved. Drop reposition."
         )
+
+
+def check_cross_attention(policies: Sequence[Policy], decoder: Sequence[LayerPlan]) -> None:
+    if any(isinstance(policy, Calibratable) for policy in policies):
+        raise KVPluginsError("cross_attention cannot take a calibrated policy: it is not measured there. Use 'kivi'.")
+    if any(policy.compileable for plan in decoder for policy in plan.parts):
+        raise KVPluginsError("cross_attention cannot be compiled, as the decoder's fixed shapes would be. Drop one.")
 
 
 def _check_numbers(plan: LayerPlan) -> None:

@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people type them."""
+"""Numbers of bytes and of tokens, as people type them."""
 
 import re
 from fractions import Fraction
@@ -6,6 +6,18 @@ from fractions import Fraction
 from ._errors import KVPluginsError
 
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
+_COUNT = re.compile(
+    r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?|[0-9]{1,3}(?:[,_][0-9]{3}){1,6})\s*([km]?)\s*", re.IGNORECASE | re.ASCII
+)
+
+
+def parse_count(count: object, name: str, most: int) -> int:
+    """`32k` is 32 * 1024, as in the context lengths of models, and `32,000` is what it says."""
+    if match := _COUNT.fullmatch(str(count)):
+        number = Fraction(re.sub("[,_]", "", match[1])) * 1024 ** ["", "k", "m"].index(match[2].lower())
+        if 1 <= number <= most and (match[2] or number.denominator == 1):
+            return int(number)
+    raise KVPluginsError(f"{name} must be a whole number from 1 to {most:,}, such as 8000 or 32k, not {count!r:.80}.")
 
 
 def parse_size(size: object, name: str) -> int:

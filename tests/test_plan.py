@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import kvplugins
-from models import config, layers_config, noise, tiny, tokens
+from kvplugins._plan import layer_bytes
+from models import CONFIGS, config, layers_config, noise, tiny, tokens
 
 
 def policies(*args, **options):
@@ -82,12 +83,23 @@ def test_estimates_are_what_a_prefill_allocates(spec):
     assert (plan.nbytes(2000), plan.disk_nbytes(2000)) == pytest.approx((cache.nbytes, cache.disk_nbytes), rel=0.03)
 
 
+def test_no_architecture_has_a_layer_of_unknown_size():
+    layers = [
+        (name, layer) for name in CONFIGS for layer in kvplugins.plan(config(name)).layers if layer.parts or layer.codec
+    ]
+    assert [name for name, layer in layers if not layer_bytes(layer, 100)[0]] == []
+
+
 @pytest.mark.parametrize(
-    "name", ["mamba", "mamba2", "falcon_h1", "qwen3_5_text", "lfm2", "deepseek_v3", "deepseek_v32"]
+    "name",
+    [
+        *("mamba", "mamba2", "falcon_h1", "qwen3_5_text", "lfm2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"),
+        *("kimi_linear", "zaya", "qwen4_text", "inkling2_loop_text", "dory", "blt", "mimo_v2_flash"),
+    ],
 )
 def test_estimates_cover_state_and_streams(name):
     cache = kvplugins.make_cache(tiny(name))
-    tiny(name)(tokens(40), cache=cache)
+    tiny(name)(tokens(40), cache=cache, use_cache=True)
     assert kvplugins.plan(config(name)).nbytes(40) == pytest.approx(cache.nbytes, rel=0.03)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from kvplugins import Adapter, Architecture, Layer
 
 from ._config import change_layers, decoder_of, first_set
+from .generic import attention_sizes
 from .state_sizes import index_bytes_per_token, state_bytes
 
 
@@ -38,6 +39,32 @@ class ReworkedCache(_Family):
         if decoder.model_type == "jetmoe" or hasattr(decoder, "keep_window_size"):
             return change_layers(architecture, lambda layer: {"fusable": False})
         return architecture
+
+
+class HiddenSizes(_Family):
+    """Only the modeling code says that MiMo doubles its sliding heads, and that BLT caches its local encoder."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+        if decoder.model_type == "mimo_v2_flash":
+            return change_layers(architecture, lambda layer: {"heads": 2 * layer.heads} if layer.window else {})
+        if decoder.model_type == "blt":
+            return change_layers(architecture, lambda layer: attention_sizes(decoder.encoder_config, False, None))
+        return architecture
+
+
+class Loops(_Family):
+    """Dory and Inkling 2 Loop run some layers several times, and keep a cache for each pass."""
+
+    def adapt(self, config: Any, architecture: Architecture) -> Architecture:
+        decoder = decoder_of(config)
+        if passes := first_set(decoder, "loop_num_passes"):
+            looped = range(decoder.loop_layer_index_start, decoder.loop_layer_index_end)
+        elif passes := first_set(decoder, "n_recurrent_loops"):
+            looped = range(decoder.n_input_layers, decoder.n_input_layers + decoder.n_recurrent_layers)
+        else:
+            return architecture
+        return change_layers(architecture, lambda layer: {"passes": passes} if layer.index in looped else {})
 
 
 class SparseAttention(_Family):
@@ -81,7 +108,11 @@ class EncoderDecoder(_Family):
     """Policies apply to the decoder's own tokens."""
 
     def adapt(self, config: Any, architecture: Architecture) -> Architecture:
-        return replace(architecture, encoder_decoder=True) if config.is_encoder_decoder else architecture
+        if not config.is_encoder_decoder:
+            return architecture
+        is_padded_audio = hasattr(config, "num_mel_bins")  # Whisper always hears 30 seconds
+        fixed = first_set(config, "max_source_positions") if is_padded_audio else None
+        return replace(architecture, encoder_decoder=True, encoder_tokens=fixed)
 
 
 class CrossAttention(_Family):

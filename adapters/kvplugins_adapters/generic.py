@@ -41,13 +41,13 @@ class Generic(kvplugins.Adapter):
             return {
                 "parts": _PARTS.get(layer.kind),
                 "dtype": dtype if isinstance(dtype, torch.dtype) else torch.float32,
-                **_sizes(decoder.per_layer_config[layer.index], layer.window is not None, query_heads),
+                **attention_sizes(decoder.per_layer_config[layer.index], layer.window is not None, query_heads),
             }
 
         return change_layers(architecture, changes)
 
 
-def _sizes(config: Any, sliding: bool, query_heads: int | None) -> dict[str, Any]:
+def attention_sizes(config: Any, sliding: bool, query_heads: int | None) -> dict[str, Any]:
     def size(*names: str) -> int:
         value = first_set(config, *(f"swa_{name}" for name in names if sliding), *names)
         return value if isinstance(value, int) else 0
@@ -56,7 +56,5 @@ def _sizes(config: Any, sliding: bool, query_heads: int | None) -> dict[str, Any
     heads = size("num_key_value_heads", "num_kv_heads") or query_heads
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         heads = 1
-    if config.model_type == "mimo_v2_flash" and sliding:  # only its modeling code says so
-        heads *= 2
     dim = size("head_dim", "attention_head_dim", "d_kv", "dim_head") or size("hidden_size") // query_heads
     return {"heads": heads, "key_dim": dim, "value_dim": size("v_head_dim") or dim}

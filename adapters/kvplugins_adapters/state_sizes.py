@@ -17,6 +17,14 @@ def state_bytes(config: Any, layer: Layer) -> int | None:
         key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * key_dim + value_heads * value_dim
         return channels * config.linear_conv_kernel_dim * size + value_heads * key_dim * value_dim * _FLOAT32
+    if heads := first_set(config, "linear_num_heads"):  # Kimi's delta attention
+        channels = heads * config.linear_head_dim
+        return 3 * channels * config.linear_conv_kernel_dim * size + channels * config.linear_head_dim * _FLOAT32
+    if width := first_set(config, "sconv_kernel_size"):  # Inkling convolves keys, values and both residual branches
+        return (layer.heads * (layer.key_dim + layer.value_dim) + 2 * hidden) * width * _FLOAT32
+    if hasattr(config, "cca_time0"):  # Zaya convolves queries and keys, and delays half the values
+        channels = (config.num_attention_heads + layer.heads) * layer.key_dim
+        return (channels * (config.cca_time0 + config.cca_time1 - 2) + layer.heads * layer.value_dim // 2) * size
     states = first_set(config, "mamba_d_state", "ssm_state_size", "state_size")
     width = first_set(config, "mamba_d_conv", "conv_kernel")
     if not (states and width):
@@ -29,8 +37,10 @@ def state_bytes(config: Any, layer: Layer) -> int | None:
 
 
 def index_bytes_per_token(config: Any, layer: Layer) -> float | None:
-    if not (indexer := first_set(config, "index_head_dim")):
+    if not (indexer := first_set(config, "index_head_dim", "indexer_head_dim")):
         return None
+    if (types := first_set(config, "indexer_types")) and types[layer.index] == "shared":  # an earlier layer's choice
+        return 0
     if rate := (first_set(config, "compress_rates") or {}).get(layer.kind):
         return (layer.key_dim + indexer * (layer.kind == "compressed_sparse_attention")) * layer.dtype.itemsize / rate
-    return indexer * layer.dtype.itemsize / (first_set(config, "index_group_size") or 1)
+    return indexer * layer.dtype.itemsize / (first_set(config, "index_group_size", "indexer_compress_ratio") or 1)

@@ -53,9 +53,14 @@ class Reader:
         return (is_short or self.last_step_was_decoded) and not store.sealed.length
 
     def handles(
-        self, snapshot: Snapshot, count: int, listeners: list[Listener] | None = None, selector: Selector | None = None
+        self,
+        snapshot: Snapshot,
+        count: int,
+        listeners: list[Listener] | None = None,
+        selector: Selector | None = None,
+        knows_count: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """What an update of `count` tokens returns."""
+        """What an update of `count` tokens returns. Without `knows_count`, any number of queries may come."""
         in_graph = snapshot.exact[-1].buffer.in_graph
         is_worthwhile = (
             bool(snapshot.sealed) or snapshot.first_columns is not None or snapshot.length >= MIN_FUSED_EXACT_TOKENS
@@ -72,6 +77,7 @@ class Reader:
             offered=can_fuse and self._attends and count <= self._max_queries,
             listeners=listeners or [],
             selector=selector,
+            most_queries=None if knows_count else self._max_queries,
         )
         handle = Decoded if in_graph else Lazy
         return handle.of(step, "keys"), handle.of(step, "values")

@@ -31,6 +31,8 @@ class Step:
     """They learn what attention asked, once it is done. Layers that borrow these keys tell them nothing."""
     selector: Selector | None
     """If attention reads only some tokens. Offloaded ones are not on the device then."""
+    most_queries: int | None = None
+    """That the codec may be asked about, if their number was not known when it was `offered`."""
 
     def narrowed(self, query: Tensor) -> "Step":
         """The step with only the tokens that `query` selects."""
@@ -52,6 +54,8 @@ class Step:
         """The codec's own attention, `[batch, query heads, queries, value dim]`, or None if it cannot or will not."""
         snapshot, understood = self.snapshot, self.reader.understood
         if not self.offered or self.selector or snapshot.codec is None or type(query) is not Tensor:
+            return None
+        if self.most_queries and query.shape[2] > self.most_queries:
             return None
         if softcap is not None and "softcap" not in understood:
             return None

@@ -9,7 +9,8 @@ from .author import conformance, new
 from .calibrate import calibrate
 from .evaluate import compare, diff
 from .generate import generate
-from .inspect import list_policies, plan
+from .inspect import list_policies
+from .plan import plan
 from .repeats import Command, ManyPolicies
 from .serve import ServeCommand, serve
 from .terminal import tell

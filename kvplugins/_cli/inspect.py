@@ -1,20 +1,14 @@
-"""`kvplugins list` and `kvplugins plan`."""
+"""`kvplugins list`."""
 
 import dataclasses
 import inspect
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from .._errors import KVPluginsError
 from .._options import default_of, fields_of
-from .._plan import Plan, layer_bytes
 from .._registry import Claim, registry
-from ..hf import build
-from ..hf.stack import LayerStack
-from .loading import AsJson, Dtype, Model, load_config
-from .terminal import show, show_json, show_table, size
+from .loading import AsJson
+from .terminal import show, show_json, show_table
 
 
 def _described(claim: Claim) -> dict[str, Any]:
@@ -64,69 +58,3 @@ def list_policies(as_json: AsJson = False) -> None:
     show(f"\nadapters from: {', '.join(dict.fromkeys(claim.package for claim in found.adapters))}")
     for line in dict.fromkeys(filter(None, [*(policy["status"] for policy in policies), *problems])):
         show(line)
-
-
-def plan(
-    context: typer.Context,
-    model: Model,
-    policy: Annotated[
-        str,
-        typer.Option("--policy", "-p", metavar="SPEC", help="Such as 'kivi(bits=2)+offloaded'. Repeatable."),
-    ] = "auto",
-    tokens: Annotated[int, typer.Option(min=1, max=2**40, help="The length to estimate bytes for.")] = 4096,
-    dtype: Dtype = "auto",
-    as_json: AsJson = False,
-) -> None:
-    """Show each layer's policy and bytes. Reads the config alone."""
-    config = load_config(model, dtype)
-    exact = build.plan(config).nbytes(tokens)
-    specs = context.meta.get("policy", [policy])
-    reports = [_report(model, build.plan(config, spec), tokens, exact) for spec in specs]
-    if as_json:
-        show_json(reports if len(reports) > 1 else reports[0])
-        return
-    for number, report in enumerate(reports):
-        if number:
-            show("")
-        _show_report(report)
-
-
-def _report(model: str, planned: Plan, tokens: int, exact: int) -> dict[str, Any]:
-    layers = [
-        {"index": item.layer.index, "kind": item.layer.kind, "policy": item.policy, "notes": item.notes}
-        | dict(zip(("nbytes", "disk_nbytes"), layer_bytes(item, tokens)))
-        for item in planned.layers
-    ]
-    totals = {"nbytes": planned.nbytes(tokens), "disk_nbytes": planned.disk_nbytes(tokens), "auto_nbytes": exact}
-    notes = [*planned.notes, *_overflow(planned, tokens)]
-    return {"model": model, "spec": planned.spec, "tokens": tokens, **totals, "layers": layers, "notes": notes}
-
-
-def _show_report(report: dict[str, Any]) -> None:
-    rows = [
-        (
-            *(str(layer["index"]), layer["kind"], layer["policy"]),
-            "unknown" if layer["nbytes"] is None else size(layer["nbytes"]),
-            size(layer["disk_nbytes"]) if layer["disk_nbytes"] else "-",
-            "; ".join(layer["notes"]),
-        )
-        for layer in report["layers"]
-    ]
-    show_table(("layer", "kind", "policy", "memory", "disk", "notes"), rows, numeric=(0, 3, 4))
-    known = "at least " if any(layer["nbytes"] is None for layer in report["layers"]) else ""
-    on_disk = f" and {size(report['disk_nbytes'])} on disk" if report["disk_nbytes"] else ""
-    show(
-        f"\n{report['spec']}, one row of {report['tokens']:,} tokens: {known}{size(report['nbytes'])} in memory"
-        f"{on_disk} (auto: {size(report['auto_nbytes'])})"
-    )
-    for note in report["notes"]:
-        show(note)
-
-
-def _overflow(planned: Plan, tokens: int) -> list[str]:
-    """A note, if the cache could not hold `tokens`."""
-    try:
-        limit = LayerStack(planned).length_limit
-    except KVPluginsError:  # it leaves its length to generate
-        return []
-    return [f"{tokens:,} tokens do not fit: max_length is {limit:,}."] if limit and limit < tokens else []

@@ -67,6 +67,10 @@ class Engine(KVPart):
         return self._traits.device if self._traits else None
 
     @property
+    def rows(self) -> int:
+        return self._traits.batch if self._traits else 0
+
+    @property
     def held(self) -> int:
         return self._history.held if self._history else 0
 
@@ -204,6 +208,12 @@ class Engine(KVPart):
         if self.lends_its_storage or held.sealed:
             return keys, values
         return keys.clone(), values.clone()
+
+    def handles(self) -> tuple[Tensor, Tensor] | None:
+        """The held tokens for queries that bring none of their own, as those of cross-attention."""
+        if (history := self._history) is None:
+            return None
+        return self._reader.handles(history.snapshot(history.held), count=1, knows_count=False)
 
     @property
     def depends_on_padding(self) -> bool:

@@ -86,6 +86,7 @@ def make_cache(model: Any, spec: str = "auto", **options: Any) -> Any:
     """Make an empty `transformers.Cache` for a model or its config.
 
     `options` are those of a one-policy spec, and `layers`: a dict from indices or slices to specs that replace `spec`.
-    `calibration` names a file to use in place of the one that would be found.
+    `calibration` names a file to use in place of the one that would be found, and `cross_attention` a codec for an
+    encoder-decoder's cross-attention.
     """
     return build_cache(plan(model, spec, **options))

@@ -14,6 +14,7 @@ from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
 from .._storage.engine import Engine
+from .cross import CrossCache
 from .stack import LayerStack
 
 _EVERY_TOKEN = 2**31 - 1
@@ -248,17 +249,26 @@ class PluginCache(LayerStack, DynamicCache):
 
 
 class PluginEncoderDecoderCache(EncoderDecoderCache):
-    """Our cache for the decoder's own tokens, beside an exact one for cross-attention."""
+    """Our cache for the decoder's own tokens, beside one for cross-attention: a stock one, unless it has a codec."""
 
     def __init__(self, cache: PluginCache) -> None:
-        super().__init__(cache, DynamicCache())
         self.plan = cache.plan
+        has_codec = any(layer.codec for layer in self.plan.cross_layers)
+        super().__init__(cache, CrossCache(self.plan.cross_layers) if has_codec else DynamicCache())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_blank = isinstance(value, CrossCache) and not value.layers
+        if not is_blank:  # T5Gemma would put a new one of the same class in the place of ours, to be rid of windows
+            super().__setattr__(name, value)
 
     @property
     def nbytes(self) -> int:
         """Bytes allocated in memory, cross-attention included."""
-        cross = [x for layer in self.cross_attention_cache.layers for x in (layer.keys, layer.values) if x is not None]
-        return self.self_attention_cache.nbytes + storage_bytes(cross)
+        cross = self.cross_attention_cache
+        if isinstance(cross, CrossCache):
+            return self.self_attention_cache.nbytes + cross.nbytes
+        tensors = [x for layer in cross.layers for x in (layer.keys, layer.values) if x is not None]
+        return self.self_attention_cache.nbytes + storage_bytes(tensors)
 
     @property
     def disk_nbytes(self) -> int:
@@ -267,6 +277,9 @@ class PluginEncoderDecoderCache(EncoderDecoderCache):
     def to(self, device: torch.device | str | int) -> Self:
         """Move the cache to a device, in place."""
         self.self_attention_cache.to(device)
+        if isinstance(self.cross_attention_cache, CrossCache):
+            self.cross_attention_cache.to(device)
+            return self
         for layer in self.cross_attention_cache.layers:
             if layer.is_initialized:
                 layer.keys, layer.values = layer.keys.to(device), layer.values.to(device)

@@ -17,7 +17,7 @@ def check_fixed_buffers(cache: PluginCache, inputs: Tensor, has_dense_mask: bool
     if inputs.device.type != "cpu" or (length := cache.length_limit) is None:
         return
     rows, tokens = inputs.shape[:2]
-    buffers = 0 if cache.is_initialized else max(rows * cache.plan.nbytes(length) - cache.nbytes, 0)
+    buffers = 0 if cache.is_initialized else max(rows * cache.plan.nbytes(length, encoder_tokens=0) - cache.nbytes, 0)
     columns = max(layer.get_mask_sizes(tokens)[0] for layer in cache.layers if layer.kv) if tokens > 1 else 0
     mask = tokens * columns * (1 + inputs.dtype.itemsize) if has_dense_mask else 0  # as booleans, then as numbers
     if buffers + mask >= _LEAST_CHECKED_BYTES and not _fits(buffers + mask):
