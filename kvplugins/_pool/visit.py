@@ -35,7 +35,7 @@ def visiting(holdings: Holdings, served: Served, maker: Maker, prompt: Prompt, s
 
 
 class Visit:
-    """It starts with all computed that comes before the last forward pass, or could."""
+    """Making one takes the best prefix, and computes up to the last checkpoint that the prompt should leave."""
 
     def __init__(self, holdings: Holdings, served: Served, maker: Maker, prompt: Prompt, claim: Claim) -> None:
         self._holdings, self._served, self._maker, self._claim = holdings, served, maker, claim
@@ -128,10 +128,8 @@ class Visit:
         return entry, branch
 
     def _keep(self, is_branch: bool = False) -> None:
-        architecture = self._maker.plan.architecture
-        if not (len(self.prefix) and self.turn.is_reusable) or (
-            self.turn.splits.long_from and architecture.rope_drifts
-        ):
+        serves_no_other_length = self.turn.splits.long_from and self._maker.plan.architecture.rope_drifts
+        if not len(self.prefix) or not self.turn.is_reusable or serves_no_other_length:
             return
         if self._served.identify() != self._maker.identity:
             self.turn.is_reusable = False
