@@ -14,7 +14,7 @@ import torch
 import kvplugins
 from common import DYNAMIC, MODEL, run
 from kvplugins._cli.loading import load_config, load_model, load_tokenizer
-from kvplugins._tools import measure
+from kvplugins._tools import forcing, measure
 from kvplugins._tools.text import read_text
 from kvplugins.hf.forward import feed
 from kvplugins.hf.stock import cache_bytes, stock_caches
@@ -32,8 +32,7 @@ class Passage:
     def __init__(self, model, ids):
         self.model, length = model, len(ids) - SCORED
         self.prompt = ids[None, :length].to(model.device)
-        repeat = self.prompt[:, length // 2 : length // 2 + SCORED]
-        self.sequences = ids[None].to(model.device), torch.cat([self.prompt, repeat], 1)
+        self.sequences = ids[None].to(model.device), measure.with_repeat(self.prompt, SCORED)
         self.exact = self.prefilled(partial(kvplugins.make_cache, model))
         self.expected = [self.predictions(copy.deepcopy(self.exact), ids, 16) for ids in self.sequences]
 
@@ -49,13 +48,12 @@ class Passage:
         return cache
 
     def predictions(self, cache, ids, step):
-        ends = range(self.prompt.shape[1] + step, ids.shape[1] + 1, step)
-        return torch.cat([feed(self.model, cache, ids[:, :end], None, step, step)[0] for end in ends]).log_softmax(1)
+        return forcing.predictions(self.model, cache, ids, self.prompt.shape[1], step)
 
     def kl(self, caches, step=16):
         """`[2, SCORED]`, given a filled cache for each continuation."""
         found = [self.predictions(cache, ids, step) for cache, ids in zip(caches, self.sequences)]
-        return torch.stack([(a.exp() * (a - b)).sum(1) for a, b in zip(self.expected, found)])
+        return torch.stack([measure.divergence(a, b) for a, b in zip(self.expected, found)])
 
     def codec_kl(self, make):
         return self.kl([self.encoded(make), self.encoded(make)])

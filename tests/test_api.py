@@ -162,7 +162,7 @@ def keeps(found, promised):
         return False
     if promised.signature and not (found.signature and accepts(found.signature, promised.signature)):
         return False
-    return promised.usage in (None, found.usage)
+    return promised.usage in (None, "required", found.usage)  # what was required may get a default
 
 
 @pytest.mark.parametrize("file", ["api.txt", "api-added.txt"])

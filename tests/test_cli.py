@@ -37,7 +37,7 @@ def run(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new", "serve"]
+    "command", ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new", "serve", "eval"]
 )
 def test_help(run, command):
     code, out, _ = run(command, "--help")
@@ -230,6 +230,8 @@ def test_no_option_drops_a_value(run):
     examples = {"dtype": ("float32", "float16"), "mode": ("batch", "steps")}
     for name, command in typer.main.get_command(app).commands.items():
         required = ["MODEL"] if name in ("plan", "calibrate", "generate", "compare", "diff", "serve") else []
+        if name == "eval":
+            required = ["MODEL", "--tasks", "any"]
         for option in command.params:
             if option.param_type_name != "option" or option.multiple or (name, option.name) == ("plan", "policy"):
                 continue

@@ -7,7 +7,9 @@ import typer
 from .._errors import KVPluginsError
 from .author import conformance, new
 from .calibrate import calibrate
-from .evaluate import compare, diff
+from .compare import compare
+from .diff import diff
+from .evaluate import evaluate
 from .generate import generate
 from .inspect import list_policies, plan
 from .repeats import Command, ManyPolicies
@@ -26,6 +28,7 @@ app.command(cls=ManyPolicies)(plan)
 for _command in (calibrate, generate, compare, diff, conformance, new):
     app.command(cls=Command)(_command)
 app.command(cls=ServeCommand)(serve)
+app.command("eval", cls=Command)(evaluate)
 
 
 def main(arguments: list[str] | None = None) -> None:

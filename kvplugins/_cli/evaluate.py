@@ -1,194 +1,111 @@
-"""`kvplugins compare` and `kvplugins diff`."""
+"""`kvplugins eval`. It imports the harness only when it runs, so that the other commands need none."""
 
-from dataclasses import asdict
+import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
-from torch import Tensor
 
 from .._errors import KVPluginsError
-from .._session.arguments import checked_tokens
-from .._tools import diff as diffing
-from .._tools import measure
-from .._tools.plot import check_can_plot, plot_results
-from .._tools.text import read_text
-from ..hf import build
-from ..hf.layers import position_limit
-from ..hf.stock import stock_caches
-from .loading import (
-    AsJson,
-    Device,
-    Dtype,
-    Model,
-    Spec,
-    check_length,
-    load_config,
-    load_model,
-    load_tokenizer,
-)
-from .terminal import harmless, progress, show, show_json, show_table, size, tell
-
-Text = Annotated[Path, typer.Option("--text", metavar="FILE", help="A text file in Unicode or Windows-1252.")]
-_PROMPT_TOKENS, _SCORED_TOKENS, _LEAST_TOKENS = 1000, 160, 64
-_MAX_ROWS = 256
-_MAX_CHARS_PER_TOKEN = 64  # so that a huge file need not be tokenized whole
+from . import tasks as task_lookup
+from .loading import AsJson, Device, Dtype, Model, check_length, checked_device, load_model, load_tokenizer
+from .scoreboard import show_scores
+from .subjects import MoreSpecs, Specs, all_specs, decoder_config
+from .terminal import show, show_json, tell
 
 
-def _decoder_config(model: str, specs: list[str]) -> Any:
-    """The config, after checking the specs against it, so that a mistake costs no loading of weights."""
-    config = load_config(model)
-    for spec in specs:
-        architecture = build.plan(config, spec).architecture
-        if architecture.encoder_decoder or not architecture.takes_cache:
-            raise KVPluginsError(
-                f"This command needs a decoder-only model that takes a cache, and {model!r} is not one."
-            )
-    return config
-
-
-def _tokens(tokenizer: Any, text: str, most: int) -> Tensor:
-    return torch.tensor(
-        tokenizer(text[: most * _MAX_CHARS_PER_TOKEN], verbose=False).input_ids[:most], dtype=torch.long
-    )
-
-
-def compare(
+def evaluate(
     model: Model,
-    text: Text,
-    policy: Annotated[
-        list[str] | None, typer.Option("--policy", "-p", metavar="SPEC", help="Repeat it, or list specs after it.")
+    tasks: Annotated[
+        list[str], typer.Option(metavar="NAMES", help="Tasks, groups, patterns or YAML files, with commas between.")
+    ],
+    policy: Specs = None,
+    more: MoreSpecs = None,
+    include_path: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder of your own task files.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only so many documents of each task.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(min=0, help="Examples in each context. Else the task's.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", "--apply-chat-template", help="Put each context in the chat template.")
+    ] = False,
+    metadata: Annotated[
+        str | None, typer.Option(metavar="JSON", help='For the tasks, such as {"max_seq_lengths": [4096]}.')
     ] = None,
-    more: Annotated[list[str] | None, typer.Argument(metavar="[SPEC]...", hidden=True)] = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in a prompt. By default 1000, or what fits.")
+    max_length: Annotated[
+        int | None, typer.Option(min=2, help="Longer requests lose their start. By default the model's length.")
     ] = None,
-    scored: Annotated[int | None, typer.Option(min=1, help="Tokens scored after a prompt. By default 160.")] = None,
-    passages: Annotated[
-        int, typer.Option(min=1, max=1000, help="How many passages to average, if the text has them.")
-    ] = 2,
-    stock: Annotated[bool, typer.Option(help="Measure transformers' static and quantized caches too.")] = True,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw memory against quality and speed.")] = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype = "auto",
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
-    """Measure what policies cost on a model: bytes, speed, and quality against the exact cache."""
-    specs = list(dict.fromkeys([*(policy or []), *(more or [])]))
-    if plot:
-        check_can_plot(plot)
-    content, config = read_text(text, tell), _decoder_config(model, specs or ["auto"])
-    if not specs:
-        has_keys = any(layer.retention for layer in build.plan(config).layers)
-        specs = ["auto", "kivi", "kivi(bits=2)"] if has_keys else ["auto"]
-    ids = _tokens(
-        load_tokenizer(model), content, passages * ((tokens or _PROMPT_TOKENS) + (scored or _SCORED_TOKENS) + 1)
-    )
-    room = min(len(ids), (position_limit(config) or 2**40) - measure.TIMED_STEPS) - 1
-    scored = scored or max(min(_SCORED_TOKENS, room // 4 if tokens is None else room - tokens), 1)
-    needed = tokens + scored + 1 if tokens else max(_LEAST_TOKENS, scored + 2)
-    if len(ids) < needed:
-        raise KVPluginsError(
-            f"{str(text)!r} is too short: it has {len(ids):,} tokens, and this needs {needed:,}. Use a longer text."
-        )
-    tokens = tokens or max(min(_PROMPT_TOKENS, room - scored), 1)
-    check_length(config, tokens + scored + measure.TIMED_STEPS, "Lower --tokens or --scored.")
-    chosen = measure.passages_of(ids, tokens + scored + 1, passages)
-
-    loaded = load_model(model, config, dtype, device)
-    chosen, _ = checked_tokens(loaded, chosen, None)
-    peers = stock_caches(loaded.config)
-    skipped = {}
-    with progress() as stage:
-        stage("Running the exact cache")
-        trial = measure.Trial(loaded, chosen, tokens, peers[measure.EXACT])
-        makers = {spec: measure.plugin_cache(loaded, spec) for spec in specs}
-        makers |= peers if stock else {measure.EXACT: peers[measure.EXACT]}
-        for number, (name, make) in enumerate(makers.items(), 1):
-            stage(f"Measuring {name} ({number} of {len(makers)})")
-            try:
-                trial.add(name, make)
-            except Exception as error:
-                if name in specs:
-                    raise
-                skipped[name] = " ".join(str(error).split())[:300]
-        stage("Timing decode steps")
-        results = trial.results()
-
-    precision = str(loaded.dtype).removeprefix("torch.")
-    method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {precision}, {device}"
-    unused = [r.name for r in results if r.name in specs and r.kl < 1e-6 and not build.plan(config, r.name).exact]
-    notes = [f"{name} lost nothing: the passages may be too short for it to take effect." for name in unused]
-    if as_json:
-        sizes = {"passages": len(chosen), "prompt_tokens": tokens, "scored_tokens": scored}
-        show_json({"model": model, **sizes, "results": list(map(asdict, results)), "skipped": skipped, "notes": notes})
-    else:
-        show(f"{model}: {method}\n")
-        headers = ("cache", "memory", "disk", "tokens/s", "prefill", "KL", "perplexity", "top-1")
-        show_table(headers, map(_row, results), numeric=range(1, len(headers)))
-        for line in [*(f"{name} cannot run: {reason}" for name, reason in skipped.items()), *notes]:
-            show(line)
-    if plot:
-        plot_results(results, harmless(f"{model}: {method}"), plot)
-
-
-def _row(result: measure.Result) -> tuple[str, ...]:
-    return (
-        *(result.name, size(result.nbytes), size(result.disk_nbytes) if result.disk_nbytes else "-"),
-        *(f"{result.decode_tokens_per_second:.1f}", f"{result.prefill_seconds:.2f} s"),
-        *(f"{result.kl:.4f}", f"{result.perplexity:.2f}", f"{result.top1_agreement:.1%}"),
-    )
-
-
-def diff(
-    model: Model,
-    text: Text,
-    policy: Spec = "auto",
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="SPEC", help="The reference's spec. By default auto, or --policy in other modes."),
-    ] = None,
-    mode: Annotated[
-        diffing.Mode,
-        typer.Option(
-            help="policy: against the exact cache. batch: one prompt per line, together against each alone. "
-            "steps: token by token against one prefill."
-        ),
-    ] = "policy",
-    tokens: Annotated[int, typer.Option(min=1, help="Each prompt is cut to so many tokens.")] = 256,
-    steps: Annotated[int, typer.Option(min=0, help="Decode steps after the prompt.")] = 8,
-    tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The relative error that counts as a divergence.")
-    ] = None,
-    dtype: Dtype = "float32",
-    device: Device = "cpu",
-    as_json: AsJson = False,
-) -> None:
-    """Find the first step, layer, part, row and position where two runs differ. Exits with 1 if they do."""
-    content, config = read_text(text, tell), _decoder_config(model, [policy, against or policy])
-    prompts = [line for line in content.split("\n") if line.strip()] if mode == "batch" else [content]
-    if mode == "batch" and not 2 <= len(prompts) <= _MAX_ROWS:
-        amount = "too short" if len(prompts) < 2 else "too long"
-        raise KVPluginsError(f"{str(text)!r} is {amount}: --mode batch takes 2 to {_MAX_ROWS} prompts, one per line.")
+    """Run tasks of EleutherAI's lm-eval harness under each policy, and show the scores side by side."""
+    specs = all_specs(policy, more) or ["auto"]
+    given = {"pretrained": model} | _parsed(metadata)  # RULER sizes its prompts with this model's tokenizer
+    config = decoder_config(model, specs)
+    check_length(config, max_length or 0, "Lower --max-length.")
+    checked_device(device)
     tokenizer = load_tokenizer(model)
-    rows = [_tokens(tokenizer, prompt, tokens + 1) for prompt in prompts]
-    cut, rows = sum(len(row) > tokens for row in rows), [row[:tokens] for row in rows]
-    if min(map(len, rows)) < (1 if mode == "batch" else min(tokens, 2)):
-        raise KVPluginsError(
-            f"{str(text)!r} is too short: a prompt has {min(map(len, rows))} tokens. Use a longer text."
-        )
-    pad = torch.nn.utils.rnn.pad_sequence
-    ids = pad(rows, batch_first=True, padding_side="left")
-    mask = pad([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    check_length(config, ids.shape[1] + steps, "Lower --tokens or --steps.")
+    if chat and not tokenizer.chat_template:
+        raise KVPluginsError(f"{model!r} has no chat template. Drop --chat.")
+    try:
+        from ..hf.harness import PolicyLM
+    except ModuleNotFoundError as error:
+        raise KVPluginsError(str(error)) from error
+    manager, names = task_lookup.find(tasks, include_path, given)
+
     loaded = load_model(model, config, dtype, device)
-    with progress() as stage:
-        stage(
-            f"Running both sides on {len(rows)} x {ids.shape[1]} tokens" + (f" ({cut} cut to --tokens)" if cut else "")
+    # All are made first, so that a policy that cannot run is found before the others have taken hours.
+    subjects = {spec: PolicyLM(loaded, spec, tokenizer=tokenizer, max_length=max_length) for spec in specs}
+    options = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": chat}
+    runs = {}
+    for number, (spec, subject) in enumerate(subjects.items(), 1):
+        tell(f"Evaluating {spec} ({number} of {len(specs)})")
+        runs[spec] = _run(subject, names, manager, options)
+
+    scores = {spec: run["results"] for spec, run in runs.items()}
+    documents = {task: counts["effective"] for task, counts in runs[specs[0]]["n-samples"].items()}
+    precision, first = str(loaded.dtype).removeprefix("torch."), subjects[specs[0]]
+    notes = []
+    if first.cut_requests:
+        notes.append(
+            f"{first.cut_requests:,} requests lost their start to the length of {first.max_length:,} tokens, before "
+            "any policy saw it. --max-length sets that length."
         )
-        options: dict[str, Any] = {"against": against, "mode": mode, "steps": steps, "tolerance": tolerance}
-        report = diffing.diff(loaded, ids, policy, attention_mask=mask, **options)
-    show_json(asdict(report)) if as_json else show(str(report))
-    if report.divergence:
-        raise typer.Exit(1)
+    if as_json:
+        settings = {"dtype": precision, "device": device, "max_length": first.max_length, "metadata": given, **options}
+        show_json({"model": model, **settings, "documents": documents, "results": scores, "notes": notes})
+    else:
+        show(f"{model}: {precision}, {device}\n")
+        show_scores(scores, documents, runs[specs[0]]["higher_is_better"])
+        for note in notes:
+            show(note)
+
+
+def _parsed(metadata: str | None) -> dict[str, Any]:
+    fix = """Write it like --metadata '{"max_seq_lengths": [4096]}'."""
+    try:
+        parsed = json.loads(metadata or "{}")
+    except ValueError as error:
+        raise KVPluginsError(f"--metadata is not JSON: {error}. {fix}") from error
+    if not isinstance(parsed, dict):
+        raise KVPluginsError(f"--metadata must be a JSON object. {fix}")
+    return parsed
+
+
+def _run(subject: Any, names: list[str], manager: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The harness seeds itself and loads the tasks anew, so that every policy gets the same requests."""
+    from lm_eval import simple_evaluate
+
+    try:
+        with redirect_stdout(sys.stderr):  # it prints while it works, which would spoil the JSON
+            return simple_evaluate(subject, tasks=names, task_manager=manager, log_samples=False, **options)
+    except KVPluginsError:
+        raise
+    except Exception as error:  # a task is a template, a data set and often a program, each with errors of its own
+        reason = " ".join(str(error).split())[:400]
+        raise KVPluginsError(
+            f"The harness could not run {', '.join(names):.200} under {subject.policy}: {type(error).__name__}: "
+            f"{reason} (Check the task's file, its data set and the packages that it needs. "
+            "kvplugins.hf.harness.PolicyLM runs it from Python, with a traceback.)"
+        ) from error

@@ -1,22 +1,21 @@
 """Measures what a cache costs: bytes, time and quality. `kvplugins compare` and the benchmarks share this code."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._planner import make_plan
 from ..hf.build import build_cache, describe
-from ..hf.cache import decoder_cache
 from ..hf.forward import feed
 from ..hf.stock import CacheMaker, cache_bytes
+from .forcing import predictions, step_tokens
 
-SCORED_AT_ONCE = 16
 TIMED_STEPS = 24
 EXACT = "stock dynamic"
 
@@ -51,6 +50,26 @@ def step_seconds(model: Any, caches: Mapping[Any, Any], rows: int, steps: int) -
     return times
 
 
+def with_repeat(prompt: Tensor, tokens: int) -> Tensor:
+    """`prompt`, `[1, length]`, and then so many of its tokens again, from its middle on.
+
+    A model soon notices the repeat and copies it, which it can do only if the cache still has the passage.
+    """
+    middle = prompt.shape[1] // 2
+    return torch.cat([prompt, prompt[:, middle : middle + tokens]], 1)
+
+
+def repeated_tokens(prompt_tokens: int, scored_tokens: int) -> int:
+    """A repeat stops short of the prompt's last quarter, which most policies keep."""
+    return max(min(scored_tokens, prompt_tokens // 4), 1)
+
+
+def divergence(expected: Tensor, found: Tensor) -> Tensor:
+    """The KL at each token, given log-probabilities `[tokens, vocab]`."""
+    terms = (expected.exp() * (expected - found)).nan_to_num(0.0)  # tokens that neither side allows
+    return terms.sum(1).where(~found.isnan().any(1), torch.nan)
+
+
 @dataclass(frozen=True)
 class Result:
     """What one cache costs. Quality is the mean over the scored tokens of all passages."""
@@ -61,67 +80,73 @@ class Result:
     prefill_seconds: float
     decode_tokens_per_second: float
     kl: float
+    """On the text that follows the prompt, as are the perplexity and the agreement."""
     perplexity: float
     top1_agreement: float
+    recall: float
+    """The KL on a repeat of the prompt's middle."""
+    kl_spread: tuple[float, float]
+    """The means of the best passage and of the worst."""
+    recall_spread: tuple[float, float]
+
+
+class _Run(NamedTuple):
+    cache: Any
+    prefill_seconds: float
+    predictions: Tensor
 
 
 class Trial:
     """Passages `[count, prompt + scored + 1]`, and what the exact cache predicts on them.
 
-    Each prompt is one prefill, whose logits read no cache and are not scored. The scored tokens follow in chunks.
+    Each prompt is one prefill, whose logits read no cache and are not scored. It is continued in two ways, each on a
+    cache of its own: by the passage's next tokens, and by a repeat of the prompt's middle.
     """
 
     def __init__(self, model: Any, passages: Tensor, prompt_tokens: int, exact: CacheMaker) -> None:
-        self._model, self._passages, self._prompt = model, passages.to(model.device), prompt_tokens
+        self._model, self._prompt = model, prompt_tokens
         self._room = passages.shape[1] + TIMED_STEPS
-        # A recurrent scan that restarts can only be continued token by token.
-        restarts = any(layer.scan != "resumes" for layer in describe(model).layers)
-        self._chunk = 1 if restarts else SCORED_AT_ONCE
+        self._passages = passages.to(model.device).split(1)
+        repeated = repeated_tokens(prompt_tokens, passages.shape[1] - prompt_tokens - 1)
+        self._repeats = [with_repeat(passage[:, :prompt_tokens], repeated) for passage in self._passages]
+        self._expected_next = [self._run(exact, passage[:, :-1]).predictions for passage in self._passages]
+        self._expected_repeats = [self._run(exact, ids).predictions for ids in self._repeats]
         self._caches: dict[str, Any] = {}
         self._untimed: dict[str, Callable[..., Result]] = {}
-        self._expected = []
-        for passage in self._passages.split(1):
-            cache = exact(self._room)
-            self._prefill(cache, passage)
-            self._expected.append(list(self._predictions(cache, passage)))
 
-    def _prefill(self, cache: Any, passage: Tensor) -> float:
-        prompt = passage[:, : self._prompt]
-        return seconds(self._model.device, feed, self._model, cache, prompt, None, self._prompt)
-
-    def _predictions(self, cache: Any, passage: Tensor) -> Iterator[Tensor]:
-        """Log-probabilities `[chunk, vocab]` after the tokens that follow the prompt."""
-        last, ours = passage.shape[1] - 1, decoder_cache(cache)
-        selects = ours is not None and any(layer.selection for layer in ours.plan.layers)  # only for single tokens
-        for start in range(self._prompt, last, self._chunk):
-            count = min(self._chunk, last - start)
-            step = 1 if selects else count
-            ends = range(start + step, start + count + 1, step)
-            logits = [feed(self._model, cache, passage[:, :end], None, step, step)[0] for end in ends]
-            yield torch.cat(logits).float().log_softmax(-1)
+    def _run(self, make: CacheMaker, ids: Tensor) -> _Run:
+        """The prompt is a forward of its own, so that a score that reads queries sees none of the scored tokens."""
+        model, cache = self._model, make(self._room)
+        prefill_seconds = seconds(model.device, feed, model, cache, ids[:, : self._prompt], None, self._prompt)
+        return _Run(cache, prefill_seconds, predictions(model, cache, ids, self._prompt, step_tokens(model, cache)))
 
     def add(self, name: str, make: CacheMaker) -> None:
         """Score a cache, and keep it for `results` to time."""
-        kl, losses, agreements, prefills = [], [], [], []
-        for passage, expected_chunks in zip(self._passages.split(1), self._expected):
-            cache = make(self._room)
-            prefills.append(self._prefill(cache, passage))
-            targets = passage[0, self._prompt + 1 :].split(self._chunk)
-            for found, expected, target in zip(self._predictions(cache, passage), expected_chunks, targets):
-                kl.append(
-                    (expected.exp() * (expected - found)).nan_to_num(0.0).sum(1).where(~found.isnan().any(1), torch.nan)
-                )
-                losses.append(-found.gather(1, target.unsqueeze(1)))
-                agreements.append(found.argmax(1) == expected.argmax(1))
+        recalls = [
+            divergence(expected, self._run(make, ids).predictions).mean()
+            for ids, expected in zip(self._repeats, self._expected_repeats)
+        ]
+        kls, losses, agreements, prefills = [], [], [], []
+        for passage, expected in zip(self._passages, self._expected_next):
+            cache, prefill_seconds, found = self._run(make, passage[:, :-1])
+            prefills.append(prefill_seconds)
+            kls.append(divergence(expected, found).mean())
+            losses.append(-found.gather(1, passage[0, self._prompt + 1 :, None]))
+            agreements.append(found.argmax(1) == expected.argmax(1))
+        kl, kl_spread = _mean_and_spread(kls)
+        recall, recall_spread = _mean_and_spread(recalls)
         result = partial(
             Result,
             name=name,
             nbytes=cache_bytes(cache),
             disk_nbytes=getattr(cache, "disk_nbytes", 0),
             prefill_seconds=min(prefills),
-            kl=max(float(torch.cat(kl).mean()), 0.0),
+            kl=kl,
             perplexity=float(torch.cat(losses).mean().exp()),
             top1_agreement=float(torch.cat(agreements).float().mean()),
+            recall=recall,
+            kl_spread=kl_spread,
+            recall_spread=recall_spread,
         )
         step_seconds(self._model, {name: cache}, 1, 1)  # a warm-up, in which a cache that cannot decode fails alone
         self._caches[name], self._untimed[name] = cache, result
@@ -130,6 +155,11 @@ class Trial:
         """Time the decoding of all the caches, in turns."""
         times = step_seconds(self._model, self._caches, 1, TIMED_STEPS - 1)
         return [result(decode_tokens_per_second=1 / median(times[name])) for name, result in self._untimed.items()]
+
+
+def _mean_and_spread(kls: list[Tensor]) -> tuple[float, tuple[float, float]]:
+    means = torch.stack(kls).clamp_min(0)  # rounding can leave a KL just below 0
+    return float(means.mean()), (float(means.min()), float(means.max()))
 
 
 def passages_of(ids: Tensor, length: int, most: int) -> Tensor:

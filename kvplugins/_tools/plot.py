@@ -1,5 +1,6 @@
 """Draws the results of `kvplugins compare`."""
 
+import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,27 +20,33 @@ def check_can_plot(path: Path) -> None:
 
 
 def plot_results(results: Sequence[Result], title: str, path: Path) -> None:
-    """Memory against quality, and memory against speed."""
+    """Memory against the KL on the next tokens, against recall, and against speed. Bars span the passages."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(10, 4.6), layout="constrained")
-        quality, speed = figure.subplots(1, 2, sharex=True)
+        figure = Figure(figsize=(13, 4.8), layout="constrained")
+        following, recall, speed = figure.subplots(1, 3, sharex=True)
         for index, result in enumerate(results):
             is_stock, memory = result.name.startswith("stock "), result.nbytes / 2**20
             color = f"C{index % 10}"
             style = {"marker": "s" if is_stock else "o", "s": 110 if is_stock else 50, "edgecolors": color}
             style["facecolors"] = "none" if is_stock else color
-            quality.scatter(memory, result.kl, label=result.name, clip_on=False, **style)
+            following.scatter(memory, result.kl, label=result.name, clip_on=False, **style)
+            following.vlines(memory, *result.kl_spread, color=color)
+            recall.scatter(memory, result.recall, clip_on=False, **style)
+            recall.vlines(memory, *result.recall_spread, color=color)
             speed.scatter(memory, result.decode_tokens_per_second, **style)
-        quality.set_yscale("symlog", linthresh=1e-4)
-        quality.yaxis.set_major_formatter("{x:g}")
-        quality.set(
-            ylabel="KL from the exact cache (lower is better)", ylim=(0, 3 * max(1e-3, *(r.kl for r in results)))
-        )
-        speed.set(ylabel="decode tokens/s", ylim=(0, 1.15 * max(r.decode_tokens_per_second for r in results)))
-        for axes in (quality, speed):
+        worst = [kl for result in results for kl in (*result.kl_spread, *result.recall_spread) if math.isfinite(kl)]
+        for axes in (following, recall):
+            axes.set_yscale("symlog", linthresh=1e-4)
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.set(ylabel="KL from the exact cache (lower is better)", ylim=(0, 3 * max([1e-3, *worst])))
+        following.set(title="the text that follows")
+        recall.set(title="recall: a repeat of the prompt's middle")
+        fastest = max(result.decode_tokens_per_second for result in results)
+        speed.set(title="speed", ylabel="decode tokens/s", ylim=(0, 1.15 * fastest))
+        for axes in (following, recall, speed):
             axes.set(xlabel="cache in memory (MiB)", xlim=(0, 1.1 * max(r.nbytes for r in results) / 2**20))
             axes.grid(alpha=0.25)
         figure.suptitle(title)

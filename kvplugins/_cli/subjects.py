@@ -1,0 +1,39 @@
+"""What `compare`, `diff` and `eval` measure: a decoder, its policies, and the tokens of a text."""
+
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import Tensor
+
+from .._errors import KVPluginsError
+from ..hf import build
+from .loading import load_config
+
+Specs = Annotated[
+    list[str] | None, typer.Option("--policy", "-p", metavar="SPEC", help="Repeat it, or list specs after it.")
+]
+MoreSpecs = Annotated[list[str] | None, typer.Argument(metavar="[SPEC]...", hidden=True)]
+_MAX_CHARS_PER_TOKEN = 64  # so that a huge file need not be tokenized whole
+
+
+def all_specs(policy: list[str] | None, more: list[str] | None) -> list[str]:
+    return list(dict.fromkeys([*(policy or []), *(more or [])]))
+
+
+def decoder_config(model: str, specs: list[str]) -> Any:
+    """The config, after checking the specs against it, so that a mistake costs no loading of weights."""
+    config = load_config(model)
+    for spec in specs:
+        architecture = build.plan(config, spec).architecture
+        if architecture.encoder_decoder or not architecture.takes_cache:
+            raise KVPluginsError(
+                f"This command needs a decoder-only model that takes a cache, and {model!r} is not one."
+            )
+    return config
+
+
+def first_tokens(tokenizer: Any, text: str, most: int) -> Tensor:
+    return torch.tensor(
+        tokenizer(text[: most * _MAX_CHARS_PER_TOKEN], verbose=False).input_ids[:most], dtype=torch.long
+    )
