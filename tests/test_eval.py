@@ -35,7 +35,12 @@ TASKS = {
 def offline(monkeypatch):
     import datasets
     from lm_eval import evaluator
+    from lm_eval.tasks import TaskManager
 
+    def own_tasks_only(**options):  # the harness's take seconds to list
+        return TaskManager(**options | {"include_defaults": False})
+
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", own_tasks_only)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(evaluator, "add_env_info", lambda results: None)  # it starts pip, which takes seconds
@@ -48,6 +53,8 @@ def tasks(tmp_path_factory):
     data = {"data_files": {"test": str(root / "data.jsonl")}, "cache_dir": str(root / "cache")}
     common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_text": "text"}
     others = {"[red]broken": TASKS["pick"] | {"test_split": "missing"}}
+    group = {"group": "all", "task": ["pick"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (root / "all.yaml").write_text(json.dumps(group))
     for name, task in (TASKS | others).items():
         (root / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **task}))  # JSON is YAML
     return root
@@ -116,6 +123,14 @@ def test_every_kind_of_request_runs_under_the_policy(saved, tasks):
     assert found != expected(None)[0] and written != expected(None)[1]
 
 
+def test_the_policy_replaces_the_models_own_spec(saved):
+    lm = subject(saved(), "sliding(window=8)")
+    lm.model.generation_config.cache_config = {"kvplugins": "kivi", "residual": 2, "group_size": 2}
+    text = DOCUMENTS[0]["text"]
+    written = lm.generate_until([SimpleNamespace(args=(text, {"max_gen_toks": 6}))])
+    assert written == [lm.tok_decode(greedy(lm.model, lm.tok_encode(text), 6, 8))]
+
+
 def test_a_greedy_continuation_is_flagged_and_choices_share_their_context(saved, fed):
     lm = subject(saved(), "full")
     context = lm.tok_encode("The boats came in")
@@ -134,6 +149,7 @@ def test_what_cannot_run_under_a_policy_is_refused(saved, folder):
         "Set max_length instead": lambda: subject(saved(), truncation=True),
         "decoder-only": lambda: subject(folder("t5")),
         "takes a cache": lambda: subject(folder("rwkv")),
+        "end-of-text token": lambda: subject(folder()),
         "at most 4 to score": lambda: subject(saved(), max_length=4).loglikelihood(request("a", "long answer")),
         "the policy decides": lambda: subject(saved(), max_length=999).generate_until(
             request("a", {"cache_implementation": "static"})
@@ -149,11 +165,17 @@ def test_the_command_puts_policies_side_by_side(run, saved, tasks):  # noqa: F81
     code, out, _ = run(*arguments, "--json", "--limit", 1)
     report = json.loads(out)
     assert code == 0 and report["documents"] == {"pick": 1, "roll": 1, "write": 1} and report["notes"] == []
+    assert report["longest_request"] == len(DOCUMENTS[0]["text"]) + 5
     exact, windowed = (report["results"][spec]["roll"]["bits_per_byte,none"] for spec in specs)
     stock = evaluated("hf", tasks, ["roll"], model_args={"pretrained": saved()}, device="cpu", limit=1)
     assert exact == pytest.approx(stock["results"]["roll"]["bits_per_byte,none"]) != windowed
     table = run(*arguments, "--limit", 1)[1]
     assert f"roll 1 bits_per_byte lower {exact:.4f} {windowed:.4f}" in " ".join(table.split())
+
+
+def test_the_command_takes_groups_and_files(run, saved, tasks):  # noqa: F811
+    code, out, _ = run("eval", saved(), "--tasks", f"all,{tasks / 'roll.yaml'}", "--include-path", tasks, "--limit", 1)
+    assert code == 0 and all(row in " ".join(out.split()) for row in ("all acc higher", "pick 1 acc", "roll 1 bits"))
 
 
 def test_the_command_hands_its_options_to_the_harness(run, saved):  # noqa: F811
@@ -183,13 +205,7 @@ def test_the_command_hands_its_options_to_the_harness(run, saved):  # noqa: F811
         (["--tasks", "*broken"], "could not run [red]broken"),
     ],
 )
-def test_a_mistake_gets_a_message(run, saved, tasks, monkeypatch, arguments, message):  # noqa: F811
-    from lm_eval.tasks import TaskManager
-
-    def own_only(**options):
-        return TaskManager(**options | {"include_defaults": False})
-
-    monkeypatch.setattr("lm_eval.tasks.TaskManager", own_only)
+def test_a_mistake_gets_a_message(run, saved, tasks, arguments, message):  # noqa: F811
     code, _, err = run("eval", saved(), "--include-path", tasks, *arguments)
     assert code == 2 and message in err and "Traceback" not in err
 

@@ -98,6 +98,10 @@ def test_compare_says_which_text_it_took(run, folder):  # noqa: F811
     assert "on 'story.txt'" in table and " recall " in table and table.count("0.0000 (0.0000-0.0000)") >= 2
 
 
+def test_a_model_without_keys_writes_its_text_too(run, folder):  # noqa: F811
+    assert run("compare", folder("mamba2"), "--no-stock", "--tokens", 8, "--scored", 2, "--passages", 1)[0] == 0
+
+
 CONTEXT = tokens(40)[0].tolist()
 CHOICES = [[7], [9, 8, 7], tokens(20, seed=1)[0].tolist()]
 

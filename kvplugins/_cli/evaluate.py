@@ -1,8 +1,10 @@
 """`kvplugins eval`. It imports the harness only when it runs, so that the other commands need none."""
 
 import json
+import logging
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,7 +58,8 @@ def evaluate(
 
     loaded = load_model(model, config, dtype, device)
     # All are made first, so that a policy that cannot run is found before the others have taken hours.
-    subjects = {spec: PolicyLM(loaded, spec, tokenizer=tokenizer, max_length=max_length) for spec in specs}
+    with _no_warnings_about_a_loaded_model():
+        subjects = {spec: PolicyLM(loaded, spec, tokenizer=tokenizer, max_length=max_length) for spec in specs}
     options = {"limit": limit, "num_fewshot": num_fewshot, "apply_chat_template": chat}
     runs = {}
     for number, (spec, subject) in enumerate(subjects.items(), 1):
@@ -66,6 +69,7 @@ def evaluate(
     scores = {spec: run["results"] for spec, run in runs.items()}
     documents = {task: counts["effective"] for task, counts in runs[specs[0]]["n-samples"].items()}
     precision, first = str(loaded.dtype).removeprefix("torch."), subjects[specs[0]]
+    longest = max(subject.longest_request for subject in subjects.values())
     notes = []
     if first.cut_requests:
         notes.append(
@@ -74,10 +78,12 @@ def evaluate(
         )
     if as_json:
         settings = {"dtype": precision, "device": device, "max_length": first.max_length, "metadata": given, **options}
-        show_json({"model": model, **settings, "documents": documents, "results": scores, "notes": notes})
+        sizes = {"documents": documents, "longest_request": longest}
+        show_json({"model": model, **settings, **sizes, "results": scores, "notes": notes})
     else:
         show(f"{model}: {precision}, {device}\n")
         show_scores(scores, documents, runs[specs[0]]["higher_is_better"])
+        show(f"\nThe longest request had {longest:,} tokens. A policy that keeps as many exact changes nothing.")
         for note in notes:
             show(note)
 
@@ -91,6 +97,18 @@ def _parsed(metadata: str | None) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise KVPluginsError(f"--metadata must be a JSON object. {fix}")
     return parsed
+
+
+@contextmanager
+def _no_warnings_about_a_loaded_model() -> Iterator[None]:
+    """The harness would warn, twice for each policy, of options that this command does not have."""
+    logger = logging.getLogger("lm_eval.models.huggingface")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _run(subject: Any, names: list[str], manager: Any, options: dict[str, Any]) -> dict[str, Any]:

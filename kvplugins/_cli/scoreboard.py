@@ -33,4 +33,5 @@ def show_scores(
 def _cell(score: Any, standard_error: Any) -> str:
     if not isinstance(score, Real):
         return str(score)
-    return f"{score:.4f} +- {standard_error:.4f}" if isinstance(standard_error, Real) else f"{score:.4f}"
+    text = f"{score:.4f}" if abs(float(score)) < 1e6 else f"{score:.4g}"  # a perplexity can be huge
+    return f"{text} +- {standard_error:.4f}" if isinstance(standard_error, Real) else text

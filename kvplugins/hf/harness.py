@@ -56,14 +56,19 @@ class PolicyLM(HFLM):
                 f"Evaluation needs a decoder-only model that takes a cache, and {type(self.model).__name__} is not "
                 "one. The harness's own model, hf, runs it without a policy."
             )
+        if self.eot_token_id is None:
+            raise KVPluginsError("The harness needs an end-of-text token. Set eos_token in the tokenizer's config.")
         self.policy = plan.spec
         self.cut_requests = 0
         """How many lost the start of their context to `max_length`."""
+        self.longest_request = 0
+        """In tokens, as far as the cache saw it. A lossy policy does nothing up to some length."""
         self._scorer = Scorer(self.model, plan.spec, self.softmax_dtype)
 
     def get_model_info(self) -> dict[str, Any]:
         """What the harness records under `config` in its results."""
-        return {**super().get_model_info(), "policy": self.policy, "cut_requests": self.cut_requests}
+        counts = {"cut_requests": self.cut_requests, "longest_request": self.longest_request}
+        return {**super().get_model_info(), "policy": self.policy, **counts}
 
     def _loglikelihood_tokens(
         self, requests: Sequence[_Request], disable_tqdm: bool = False, override_bs: int | None = None
@@ -73,6 +78,7 @@ class PolicyLM(HFLM):
         sharing = defaultdict(list)
         for index, (texts, context, continuation) in enumerate(requests):
             context = self._fitted(context, continuation)
+            self.longest_request = max(self.longest_request, len(context) + len(continuation) - 1)
             if texts is None:
                 with self._autocast():
                     found[index] = self._scorer.running_text(context, continuation)
@@ -90,7 +96,9 @@ class PolicyLM(HFLM):
         if taken := sorted({"cache_implementation", "cache_config", "use_cache"} & options.keys()):
             raise KVPluginsError(f"The task's generation_kwargs set {taken[0]}, which the policy decides. Drop it.")
         options["cache_implementation"] = f"plugin:{self.policy}"
-        return super()._model_generate(context, max_length, stop, **options)
+        sequences = super()._model_generate(context, max_length, stop, **options)
+        self.longest_request = max(self.longest_request, sequences.shape[1] - 1)
+        return sequences
 
     def tok_batch_encode(
         self,
