@@ -18,5 +18,5 @@ install: .venv/installed
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard policies/*/kernels/*.[ch]) | .venv/bin/pip
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[dev,eval]"
 	touch $@
