@@ -42,13 +42,14 @@ class _QueryProbe(Score):
 
 
 class Runner:
-    def __init__(self, model: Any) -> None:
-        self._model, self._plan = model, build.plan(model, "full")
+    def __init__(self, model: Any, spec: str = "full", seed: int = 0) -> None:
+        """Measuring needs `full`. Writing also works under `auto`, which takes a model without keys and values."""
+        self._model, self._plan = model, build.plan(model, spec)
         self.architecture = self._plan.architecture
         self._layers = {layer.index for layer in measured_layers(self.architecture)}
         self._scans = {layer.scan for layer in self.architecture.layers}
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator().manual_seed(seed)
         """The only source of chance, so that a calibration can be repeated, and leaves torch's own alone."""
 
     @torch.no_grad()

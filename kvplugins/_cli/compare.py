@@ -108,18 +108,9 @@ def _lengths(config: Any, text: Path | None, available: int, tokens: int | None,
     return tokens, scored
 
 
-class _Writer(Runner):
-    """A calibration's runner that only writes, so that it also takes a model without keys and values."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._plan = model, build.plan(model, "auto")
-        self.vocabulary = model.config.get_text_config(decoder=True).vocab_size
-        self.generator = torch.Generator().manual_seed(_WRITING_SEED)
-
-
 def _written(model: Any, tokenizer: Any, tokens: int, stage: Callable[[str], None]) -> Tensor:
     """So many tokens of the model's own text: snippets of many kinds, end to end."""
-    writer, length = _Writer(model), passage_length(position_limit(model.config))
+    writer, length = Runner(model, "auto", _WRITING_SEED), passage_length(position_limit(model.config))
     pieces: list[Tensor] = []
     while True:
         for piece in own_passages(writer, tokenizer, length, stage):
