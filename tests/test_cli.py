@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvplugins
 from broken import BROKEN
+from broken_kinds import ClampsOutliers
 from kvplugins._cli import app, main
 from kvplugins._registry import registry
 from kvplugins._tools.text import read_text
@@ -149,6 +150,21 @@ def test_conformance(run, install):
     assert code == 0 and "2 passed, 0 failed, 1 skipped" in out
     code, out, _ = run("conformance", "--all", "-k", "boundary.window", "--json")
     assert code == 1 and [r["spec"] for r in json.loads(out)["results"] if r["status"] == "failed"] == ["early"]
+
+
+def test_conformance_that_skips_all_is_no_pass(run):
+    code, out, _ = run("conformance", "full", "-k", "score.best")
+    assert code == 1 and "No check ran on full, so this is no pass" in out
+
+
+def test_conformance_on_a_model(run, install, folder):
+    install(clamps=ClampsOutliers)
+    model = build("llama", vocab_size=256, head_dim=16)
+    model.model.layers[1].self_attn.v_proj.weight[3] *= 500
+    model.save_pretrained("outliers")
+    assert run("conformance", "clamps", "-k", "model.tokens", "--model", folder())[0] == 0
+    code, out, _ = run("conformance", "clamps", "-k", "model.tokens", "--model", "outliers")
+    assert code == 1 and "FAILED model.tokens" in out
 
 
 def test_new_never_overwrites(run, tmp_path):

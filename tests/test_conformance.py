@@ -6,13 +6,16 @@ import kvplugins_keynorm
 import kvplugins_pages
 import kvplugins_tapered
 import pytest
+import torch
 
 import kvplugins
-from broken import BROKEN
+from broken import BROKEN, entry_point
+from broken_kinds import UNUSUAL, ClampsOutliers
 from broken_scores import SOUND
-from kvplugins_conformance import cases
-from kvplugins_conformance._cases import CHECKS, Case
+from kvplugins_conformance import cases, replay
+from kvplugins_conformance._cases import CHECKS, MODEL_CHECKS, Case
 from kvplugins_policies.kivi import Kivi
+from models import build
 from parts import policy_for
 
 SMALL = "kivi(group_size=4, residual=3)"
@@ -25,7 +28,6 @@ COMPOSITIONS = [
 ]
 EXAMPLES = [
     "keynorm(budget=12, recent=2)",
-    f"keynorm(budget=20)+{SMALL}+offloaded",
     "tapered(edge=1, residual=4)",
     "pages",
 ]
@@ -61,9 +63,34 @@ def applies_in_brief(case):
     return case.check in ("score.best", "score.padding", "score.finite")
 
 
+# These take seconds each, so only the specs that name them below get them.
+SLOW = ("state.process", "sizes.length", "layers.deep")
+# Enough for a spec whose code another spec takes through every check. benchmarks/conformance.py runs all on all.
+BRIEF = (
+    "attention.fused",
+    "crop.sealed",
+    "error.tolerance",
+    "generate.full",
+    "independence.padding",
+    "memory.bounded",
+    "memory.nbytes",
+    "memory.released",
+    "programs.random",
+    "rows.select",
+    "state.round_trip",
+)
+IN_BRIEF = ["full", "linear", "indexed", "sliding", "kivi", "calibrated", "nf4", *COMPOSITIONS]
+
+
+def applies(case):
+    if case.spec in IN_BRIEF:
+        return case.check in BRIEF
+    return is_storage(case) and case.check in STORAGE_CHECKS and case.check not in SLOW
+
+
 CASES = [
-    *(case for case in cases() + cases(*COMPOSITIONS) if case.check in STORAGE_CHECKS and is_storage(case)),
-    *(case for case in cases(*CHOOSING_IN_FULL) if not case.check.startswith("boundary.")),
+    *filter(applies, cases() + cases(*COMPOSITIONS)),
+    *(case for case in cases(*CHOOSING_IN_FULL) if not case.check.startswith(("boundary.", *SLOW))),
     *filter(applies_in_brief, cases(*CHOOSING, *CHOOSING_COMPOSITIONS)),
 ]
 
@@ -77,6 +104,13 @@ def test_installed_policies_and_compositions_conform(case):
     ("spec", "check"),
     [
         ("auto", "attention.starts"),
+        ("auto", "sizes.length"),
+        ("kivi", "sizes.length"),
+        ("nf4", "sizes.heads"),
+        ("nf4", "error.range"),
+        (SMALL, "layers.deep"),
+        ("snapkv(keep=0.5, window=4, per_layer='pyramid')", "layers.deep"),
+        pytest.param(f"h2o(budget=20)+{SMALL}", "state.process", marks=pytest.mark.slow),
         (SMALL, "attention.starts"),
         ("sliding(window=5, sinks=2, reposition=True)", "window.reposition"),
         (f"sliding(window=12, sinks=2, reposition=True)+{SMALL}+offloaded", "window.reposition"),
@@ -98,8 +132,13 @@ def test_a_check_of_a_seam_is_not_skipped_and_passes(install, spec, check):
     assert Case(spec, check).result().status == "passed"
 
 
-@pytest.mark.parametrize("check", STORAGE_CHECKS)
-@pytest.mark.parametrize("spec", EXAMPLES)
+@pytest.mark.parametrize(
+    ("spec", "check"),
+    [
+        *((spec, check) for spec in EXAMPLES for check in STORAGE_CHECKS if check not in SLOW),
+        *((f"keynorm(budget=20)+{SMALL}+offloaded", check) for check in BRIEF),
+    ],
+)
 def test_examples_conform(install, spec, check):
     for module in (kvplugins_keynorm, kvplugins_pages, kvplugins_tapered):
         install(module)
@@ -107,9 +146,11 @@ def test_examples_conform(install, spec, check):
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_the_named_check_catches_each_broken_policy(install, name):
+def test_the_named_check_catches_each_broken_policy(install, name, tmp_path, monkeypatch):
     policy, check = BROKEN[name]
     install(**{name: policy})
+    if check == "state.process":
+        monkeypatch.syspath_prepend(entry_point(tmp_path, policy.__module__))
     result = Case(name, check).result()
     assert result.status == "failed"
     assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
@@ -133,17 +174,19 @@ class Limited(kvplugins_pages.PagedKV):
         ("deep(group_size=4, residual=2)", "crop.sealed"),
         ("limited", "mask.overflow"),
         ("limited", "error.tolerance"),
+        ("signs+keynorm(budget=12)", "error.tolerance"),
+        ("modules", "memory.nbytes"),
     ],
 )
 def test_unusual_policies_are_checked_and_not_blamed(install, spec, check):
-    install(deep=OnlyDeep, limited=policy_for(Limited))
+    install(deep=OnlyDeep, limited=policy_for(Limited), **UNUSUAL)
+    install(kvplugins_keynorm)
     assert Case(spec, check).result().status == "passed"
 
 
-def test_the_docs_give_the_score_and_every_check():
+def test_the_docs_give_every_check():
     page = (Path(__file__).parents[1] / "docs" / "conformance.md").read_text()
-    assert f"{len(BROKEN)} of {len(BROKEN)}" in page
-    assert [check for check in CHECKS if f"`{check}`" not in page] == []
+    assert [check for check in CHECKS | MODEL_CHECKS if f"`{check}`" not in page] == []
 
 
 @pytest.mark.parametrize("name", ["ShiftsOneStepEarly", "ScalesValuesOfOneHeadSize"])
@@ -183,3 +226,40 @@ def test_every_check_of_a_seam_has_a_fault_to_catch():
 def test_a_skip_gives_its_reason():
     result = Case("full", "boundary.block").result()
     assert (result.status, result.message) == ("skipped", "no codec seals blocks at the lengths tried")
+
+
+def model_results(spec, model):
+    return {case.check: case.result() for case in cases(spec, model=model) if case.check in MODEL_CHECKS}
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [("llama", "snapkv(keep=0.5, window=4)"), ("llama", "static(max_length=64)"), ("falcon_h1", SMALL)],
+)
+def test_sound_policies_pass_on_a_model(name, spec):
+    results = model_results(spec, build(name))
+    assert [result for result in results.values() if result.status == "failed"] == []
+    assert results["model.tokens"].status == "passed"
+
+
+def test_a_model_brings_its_own_calibration(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model, spec = build("llama", head_dim=16), "calibrated(bits=4)"
+    with pytest.raises(kvplugins.KVPluginsError, match="kvplugins calibrate"):
+        cases(spec, model=model)
+    kvplugins.calibrate(model, text=torch.arange(256) % 40 + 3, progress=False)
+    assert {result.status for result in model_results(spec, model).values()} == {"passed"}
+
+
+def test_a_fault_that_needs_real_activations(install):
+    install(clamps=ClampsOutliers)
+    model = build("llama", head_dim=16)
+    model.model.layers[1].self_attn.v_proj.weight[3] *= 500
+    assert [Case("clamps", check).result().status for check in ("error.tolerance", "sizes.magnitudes")] == [
+        "passed"
+    ] * 2
+    message = model_results("clamps", model)["model.tokens"].message
+    assert message.startswith("layer 1") and "the relative error of the values" in message
+    with pytest.raises(AssertionError) as again:
+        eval(message.splitlines()[-1], {"replay": replay, "model": model})
+    assert str(again.value) == message

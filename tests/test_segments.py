@@ -9,7 +9,7 @@ import torch
 
 import kvplugins
 from kvplugins._storage.chain import MAX_PIECES
-from kvplugins_conformance._verdicts import reachable_bytes
+from kvplugins_conformance._storages import reachable_bytes
 from models import SMALL_KIVI, close, generate, layers_config, noise, numbered, tiny, tokens
 
 FULL = layers_config("full")

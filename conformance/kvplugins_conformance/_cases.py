@@ -1,16 +1,59 @@
 """Pairs specs with checks, and runs them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
 from unittest import SkipTest
 
 import kvplugins
 
-from . import _checks, _generation, _random, _score_checks, _selection_checks, _starts
+from . import (
+    _checks,
+    _codec_checks,
+    _generation,
+    _lifetime_checks,
+    _part_checks,
+    _random,
+    _real_checks,
+    _score_checks,
+    _selection_checks,
+    _starts,
+    _state_checks,
+)
+from ._real import RealSubject
 from ._subject import Failure, Subject, explain
 
-CHECKS = _checks.CHECKS | _starts.CHECKS | _score_checks.CHECKS | _selection_checks.CHECKS
-CHECKS |= _random.CHECKS | _generation.CHECKS
+CHECKS = _checks.CHECKS | _codec_checks.CHECKS | _starts.CHECKS | _part_checks.CHECKS | _state_checks.CHECKS
+CHECKS |= _score_checks.CHECKS | _selection_checks.CHECKS | _lifetime_checks.CHECKS | _random.CHECKS
+CHECKS |= _generation.CHECKS
+MODEL_CHECKS = _real_checks.CHECKS
+
+
+@dataclass
+class _Subjects:
+    """What the cases of one spec share. Planning takes longer than many a check."""
+
+    spec: str
+    device: str
+    model: Any = None
+
+    @cached_property
+    def made_up(self) -> Subject:
+        return Subject(self.spec, self.device)
+
+    @cached_property
+    def real(self) -> RealSubject:
+        return RealSubject(self.spec, self.model)
+
+    def run(self, check: str) -> None:
+        if check in MODEL_CHECKS:
+            MODEL_CHECKS[check](self.real)
+        elif self.model is not None and not self.made_up.plans:
+            raise SkipTest("the spec serves none of the suite's own models")
+        elif self.model is not None and check == "plan.real":
+            self.real.check_usable()
+        else:
+            CHECKS[check](self.made_up)
 
 
 @dataclass(frozen=True)
@@ -28,6 +71,7 @@ class Case:
     spec: str
     check: str
     device: str = "cpu"
+    _subjects: _Subjects | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.spec}:{self.check}"
@@ -35,14 +79,15 @@ class Case:
     def run(self) -> None:
         """Raise an `AssertionError` if the check fails. A skip is a `unittest.SkipTest`, which pytest knows."""
         try:
-            CHECKS[self.check](Subject(self.spec, self.device))
+            (self._subjects or _Subjects(self.spec, self.device)).run(self.check)
         except (Failure, SkipTest):
             raise
         except Exception as error:
             cause, where = explain(error)
+            target = "model=model" if self.check in MODEL_CHECKS else f"device={self.device!r}"
             raise Failure(
                 f"{cause}\n{where}To reproduce:\n    from kvplugins_conformance import cases\n"
-                f"    {{case.check: case for case in cases({self.spec!r}, device={self.device!r}) "
+                f"    {{case.check: case for case in cases({self.spec!r}, {target}) "
                 f"if case.spec == {self.spec!r}}}[{self.check!r}].run()"
             ) from error
 
@@ -70,15 +115,23 @@ def _with_examples(spec: str) -> list[str]:
     return ["+".join(terms[index % len(terms)] for terms in choices) for index in range(max(map(len, choices)))]
 
 
-def cases(*specs: str, device: str = "cpu") -> list[Case]:
+def cases(*specs: str, device: str = "cpu", model: Any = None) -> list[Case]:
     """Every check for each spec, or with none, for every installed policy. A bare name stands for its examples.
 
-    A spec that cannot work at all raises a `KVPluginsError`. Among all installed policies, it fails its checks
-    instead, or skips them if it only lacks an optional package.
+    A loaded `model` adds checks on its shapes, depth and activations, with its calibration, on its own device.
+
+    A spec that cannot work at all, or not on `model`, raises a `KVPluginsError`. Among all installed policies, it
+    fails its checks instead, or skips them if it only lacks an optional package or does not serve `model`.
     """
+    if model is not None and not hasattr(model, "generate"):
+        raise kvplugins.KVPluginsError(
+            f"model must be a loaded model that generates, not {type(model).__name__}. Use from_pretrained."
+        )
+    checks = [*CHECKS] if model is None else [*CHECKS, *MODEL_CHECKS]
     found = []
     for spec in (full for name in specs or kvplugins.installed_policies() for full in _with_examples(name)):
+        subjects = _Subjects(spec, device, model)
         if specs:
-            Subject(spec, device).check_usable()
-        found += [Case(spec, check, device) for check in CHECKS]
+            (subjects.made_up if model is None else subjects.real).check_usable()
+        found += [Case(spec, check, device, subjects) for check in checks]
     return found

@@ -1,6 +1,6 @@
 """The named checks. Each yields the programs to run on one kind of model; the driver checks every step of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import SkipTest
 
@@ -9,14 +9,14 @@ import kvplugins
 from ._counts import overrides, sees_queries
 from ._driver import Driver, Program, run
 from ._reposition import repositions
-from ._subject import LONGEST, Subject, attends, bound, has_plain_retention, max_length, score_of, sealing
+from ._subject import LONGEST, REAL_LENGTH, Subject, attends, bound, has_plain_retention, max_length, score_of, sealing
 
 Programs = Iterator[Program]
 Writer = Callable[[Subject, list[Any]], Programs]
 CHECKS: dict[str, Callable[[Subject], None]] = {}
 
 
-def _run_all(subject: Subject, writer: Writer) -> list[Driver]:
+def run_all(subject: Subject, writer: Writer) -> list[Driver]:
     kinds = subject.main_kinds()
     return [run(subject, kind, p) for kind in kinds for p in writer(subject, list(subject.layers(kind)))]
 
@@ -26,7 +26,7 @@ def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
 
     def register(writer: Writer) -> Writer:
         def run_programs(subject: Subject) -> None:
-            if not _run_all(subject, writer):
+            if not run_all(subject, writer):
                 raise SkipTest(skip)
 
         CHECKS[name] = run_programs
@@ -132,7 +132,7 @@ def _dtype_mixed(subject: Subject, layers: list[Any]) -> Programs:
         yield [("reset", 1, *dtypes), ("update", subject.long), ("steps", 2)]
 
 
-@check("boundary.window", skip=f"no layer has a window or budget of up to {LONGEST // 2} tokens")
+@check("boundary.window", skip=f"no layer has a window or budget of up to {REAL_LENGTH} tokens")
 def _boundary_window(subject: Subject, layers: list[Any]) -> Programs:
     """Lengths W-1, W, W+1 and 2W, reached by single steps and by chunks."""
     held = {tokens + 1 for layer in layers if (tokens := bound(layer)) is not None}
@@ -141,6 +141,13 @@ def _boundary_window(subject: Subject, layers: list[Any]) -> Programs:
         if window <= LONGEST // 2:
             yield from _around(window)
             yield from _around(2 * window)
+        elif window <= REAL_LENGTH and not _chooses(layers):
+            yield [("update", window - 2), ("steps", 4)]
+
+
+def _chooses(layers: list[Any]) -> bool:
+    """Following a choice among tokens takes time that is quadratic in their number."""
+    return any(attends(layer) or has_plain_retention(layer) for layer in layers)
 
 
 @check("boundary.block", skip="no codec seals blocks at the lengths tried")
@@ -156,6 +163,50 @@ def _boundary_block(subject: Subject, layers: list[Any]) -> Programs:
 def _boundary_long(subject: Subject, layers: list[Any]) -> Programs:
     """Lengths past 2,048, where counts in 16-bit floats and tables of a fixed size end."""
     yield [("update", 2047), ("update", 53), ("steps", 1)]
+
+
+@check("sizes.length", skip="a choice among so many tokens takes too long to follow")
+def _sizes_length(subject: Subject, layers: list[Any]) -> Programs:
+    """Lengths past 65,536, where 16-bit integers and the range of float16 end."""
+    if not _chooses(layers) and _brings_something_new(subject, layers):
+        yield [("reset", 1, "float32", "float32", 16, 8, 1, 1), ("update", REAL_LENGTH), ("steps", 1)]
+
+
+def _brings_something_new(subject: Subject, layers: list[Any]) -> bool:
+    """Whether this is the first kind of model, or the first with a whole part of the spec's."""
+
+    def own_parts(layers: Iterable[Any]) -> set[type]:
+        return {type(part) for layer in layers for part in layer.parts} - subject.choices_of_auto
+
+    kinds = subject.main_kinds()
+    place = [list(subject.layers(kind)) for kind in kinds].index(layers)
+    earlier = (layer for kind in kinds[:place] for layer in subject.layers(kind))
+    return place == 0 or not own_parts(layers) <= own_parts(earlier)
+
+
+@check("sizes.heads")
+def _sizes_heads(subject: Subject, layers: list[Any]) -> Programs:
+    """One head as wide as latent attention's, odd numbers of heads, and many; each with its own share of queries."""
+    if _brings_something_new(subject, layers):
+        for shape in ((576, 512, 1, 8), (80, 80, 3, 21), (16, 16, 40, 40)):
+            start = ("reset", 1, "float32", "float32", *shape)
+            yield [start, ("update", subject.long), ("mode", "attend"), ("steps", 1)]
+
+
+@check("sizes.rows")
+def _sizes_rows(subject: Subject, layers: list[Any]) -> Programs:
+    """A batch of many rows, which a select then reverses."""
+    if _brings_something_new(subject, layers):
+        start = [("reset", 33), ("pad", 0, 1, 2), ("update", subject.long), ("steps", 1)]
+        yield [*start, ("select", *range(32, -1, -1)), ("steps", 1)]
+
+
+@check("sizes.magnitudes")
+def _sizes_magnitudes(subject: Subject, layers: list[Any]) -> Programs:
+    """Tokens of a thousandth and of thousands, as real layers have them, stay within the tolerance."""
+    if _brings_something_new(subject, layers):
+        for dtype, gain in (("float32", 1e-3), ("float32", 3e3), ("bfloat16", 3e3), ("float16", 1e3)):
+            yield [("reset", 1, dtype, dtype), ("gain", gain), ("update", subject.long), ("steps", 1)]
 
 
 @check("rows.select")
@@ -192,6 +243,12 @@ def _independence_padding(subject: Subject, layers: list[Any]) -> Programs:
     start = [("reset", 3), ("twin", "padding"), ("pad", 0, 3, subject.long - 1)]
     yield [*start, ("update", subject.long), ("steps", 2), ("update", subject.long), ("steps", 2)]
     yield [*start, ("update", 2), ("update", subject.long), ("steps", 2)]
+
+
+@check("independence.caches")
+def _independence_caches(subject: Subject, layers: list[Any]) -> Programs:
+    """What a layer returns is right after later layers, and another cache, have been fed other tokens."""
+    yield [("bystander",), ("update", subject.long), ("steps", 2), ("update", 3)]
 
 
 @check("independence.alone", skip="no layer chooses among exact tokens by a score or a selection")
@@ -358,30 +415,14 @@ def _window_reposition(subject: Subject, layers: list[Any]) -> Programs:
         yield [("reset", 1, "bfloat16", "bfloat16"), ("update", subject.long + 300), ("steps", 20)]
 
 
-def _attending(subject: Subject, layers: list[Any]) -> Programs:
-    if all(layer.codec and type(layer.codec).attend is kvplugins.Codec.attend for layer in layers if layer.retention):
-        return
-    rest = [("update", max(subject.long, 140)), ("mode", "attend"), ("steps", 2), ("update", 3)]
-    yield [("reset", 2, "float32", "float32", 32, 32), *rest]
-    yield [("reset", 2, "bfloat16", "bfloat16"), ("pad", 0, 5), *rest]
-
-
-def _attention_fused(subject: Subject) -> None:
-    """A policy's own attention equals attention on its decoded tensors, under each kind of mask, and with sinks."""
-    if not any(driver.fused_calls for driver in _run_all(subject, _attending)):
-        raise SkipTest("the policy brings no attention of its own")
-    with_sinks = Subject(f"{subject.spec}+sliding(window={subject.sealed + 2}, sinks=2)", str(subject.device))
-    if "full" in with_sinks.plans:  # unless the spec has a retention of its own
-        for program in _attending(with_sinks, list(with_sinks.layers("full"))):
-            run(with_sinks, "full", program)
-
-
 def _layers_deep(subject: Subject) -> None:
-    """The layers of a model as deep as real ones are right too."""
+    """The layers of a model as deep as the deepest real ones are right too."""
     subject.kinds()
     if "deep" not in subject.plans:
         raise SkipTest("the policy serves no model of full-attention layers")
     run(subject, "deep", [("update", subject.long), ("steps", 1), ("crop", 1), ("steps", 1)])
+    if not subject.is_calibrated:  # which takes too long; a real model brings its own depth and calibration
+        run(subject, "deepest", [("update", subject.long), ("steps", 1)])
 
 
-CHECKS |= {"attention.fused": _attention_fused, "layers.deep": _layers_deep}
+CHECKS["layers.deep"] = _layers_deep

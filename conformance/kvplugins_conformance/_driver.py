@@ -13,11 +13,14 @@ import kvplugins
 from . import _eviction as eviction
 from . import _verdicts as verdicts
 from ._attention import check_twins
+from ._fused import check_attention
 from ._model import Answer, feed
 from ._oracle import CONV_WIDTH, FEATURES, Format, Oracle, Token, mask_of, real_tokens
+from ._real import RealSubject
 from ._reposition import repositions, with_sinks_as_they_came
 from ._selection import check_reads
-from ._subject import HEADS, WIDTH, Failure, Subject, bound, explain, max_length, score_of, sealing
+from ._storages import reachable_bytes
+from ._subject import WIDTH, Failure, Subject, bound, explain, max_length, score_of, sealing
 from ._verdicts import expect, expect_close, expect_equal
 
 Program = Sequence[tuple[Any, ...]]
@@ -37,7 +40,10 @@ class Driver:
         self._sealed: dict[object, torch.Tensor] = {}
         self._checkpoint: tuple[Oracle, Any, dict[int, eviction.ScoredLayer]] | None = None
         self._scored = self._new_scored_layers()
-        self.fused_calls = 0
+        self._bystander: Any = None
+        self.asked_codecs: set[type] = set()
+        self.fused_codecs: set[type] = set()
+        """The classes of the codecs that were asked to attend, and of those that did."""
         self.choices = 0
         """How often a score or a selection had to choose among the tokens of a row."""
 
@@ -50,12 +56,13 @@ class Driver:
         self.choices += eviction.settle(self._scored, self._cache, self._oracle, self._format, may_score)
 
     def _new_cache(self) -> Any:
-        return self._subject.cache(self._kind, self._format.key_dim if self._subject.is_calibrated else WIDTH)
+        width = self._format.key_dim if self._subject.is_calibrated else WIDTH
+        return self._subject.cache(self._kind, width, self._format.heads)
 
     def _possible(self, form: Format) -> Format:
         """A calibration is made for a config, whose keys and values have one width, which is even."""
-        if not self._subject.is_calibrated:
-            return form
+        if not self._subject.is_calibrated or self._subject.activations:
+            return replace(form, by_layer=self._subject.activations)
         width = max(form.key_dim, form.value_dim)
         return replace(form, key_dim=width + width % 2, value_dim=width + width % 2)
 
@@ -72,14 +79,15 @@ class Driver:
             expect_close(f"{name} in the state {when}", expected[name], found[name])
 
     def reset(self, rows: int = 1, *form: Any) -> None:
-        """Reset, and go on with so many rows, and perhaps other dtypes and widths."""
+        """Reset, and go on with so many rows, and perhaps other dtypes, widths, heads and query heads."""
         self._cache.reset()
         self._oracle = Oracle([[] for _ in range(rows)], issued=self._oracle.issued)
         earlier, self._format = self._format, self._possible(Format(*form))
-        if self._subject.is_calibrated and earlier.key_dim != self._format.key_dim:
+        needs_new_calibration = self._subject.is_calibrated and earlier.key_dim != self._format.key_dim
+        if needs_new_calibration or earlier.heads != self._format.heads:
             self._cache = self._new_cache()
             self._layers = list(self._cache.plan.layers)
-        self._twin = self._checkpoint = None
+        self._twin = self._checkpoint = self._bystander = None
         self._sealed.clear()
         self._scored = self._new_scored_layers()
 
@@ -104,6 +112,10 @@ class Driver:
         """
         self._twin = difference, self._new_cache()
 
+    def bystander(self) -> None:
+        """Feed another cache other tokens, between each update and the look at what it returned."""
+        self._bystander = self._new_cache()
+
     def steps(self, count: int) -> None:
         for _ in range(count):
             self.update(1)
@@ -118,6 +130,9 @@ class Driver:
         with verdicts.random_state_kept() if "seeded" in self._modes else nullcontext():
             answers = self._feed(self._cache, oracle.rows, new)
         twins = self._feed_twin(new) if self._twin else []
+        if self._bystander is not None:
+            others = [[Token(token.number + 77, token.gain * 9, token.real) for token in row] for row in new]
+            self._feed(self._bystander, oracle.rows, others)
         for index, (layer, answer) in enumerate(zip(self._layers, answers)):
             try:
                 self._check(index, answer, new, held[index] if held else None)
@@ -188,8 +203,12 @@ class Driver:
         self, layer: Any, answer: Answer, new: list[list[Token]], real_columns: torch.Tensor | None
     ) -> None:
         if answer.kv and type(answer.kv[0]) is not torch.Tensor:
-            self.fused_calls += 1
-            verdicts.check_attention(answer, mask_of(self._oracle.rows, new), real_columns, layer.tolerance > 0)
+            mask = mask_of(self._oracle.rows, new)
+            answered = check_attention(layer, answer, mask, real_columns, self._format.of_layer(layer))
+            if answered:
+                self.asked_codecs.add(type(layer.codec))
+            if any(answered):
+                self.fused_codecs.add(type(layer.codec))
 
     def _check_twin_attention(self, ours: Answer, theirs: Answer, new: list[list[Token]]) -> None:
         assert self._twin is not None and ours.output is not None and theirs.output is not None
@@ -319,13 +338,13 @@ class Driver:
     def nbytes(self) -> None:
         for index, layer in enumerate(self._cache.layers):
             for name, part in layer.parts.items():
-                alive, claimed = verdicts.reachable_bytes(part), part.nbytes + part.disk_nbytes
+                alive, claimed = reachable_bytes(part), part.nbytes + part.disk_nbytes
                 expect(
                     abs(alive - claimed) <= 64 + alive // 100, f"nbytes of layer {index}'s {name} part", alive, claimed
                 )
 
     def _token_bytes(self) -> int:
-        return len(self._oracle.rows) * HEADS * (self._format.key_dim + self._format.value_dim + 1) * 4
+        return len(self._oracle.rows) * self._format.heads * (self._format.key_dim + self._format.value_dim + 1) * 4
 
     def _spare_bytes(self, plan: Any) -> int:
         """What a layer may allocate beyond its tokens."""
@@ -343,7 +362,7 @@ class Driver:
             elif (tokens := bound(plan)) is not None:
                 limits["kv"] = 2 * tokens * self._token_bytes() + spare
             for name in limits.keys() & layer.parts.keys():
-                alive = verdicts.reachable_bytes(layer.parts[name])
+                alive = reachable_bytes(layer.parts[name])
                 expect(
                     alive <= limits[name], f"the bytes of layer {index}'s {name} part", f"at most {limits[name]}", alive
                 )
@@ -353,13 +372,13 @@ class Driver:
         sizes = []
         for _ in range(4):
             self.update(count)
-            sizes.append(sum(verdicts.reachable_bytes(self._cache.layers[index].parts["kv"]) for index in self._scored))
+            sizes.append(sum(reachable_bytes(self._cache.layers[index].parts["kv"]) for index in self._scored))
         limit = sizes[0] * 3 // 2 + sum(self._spare_bytes(layer.plan) for layer in self._scored.values())
         expect(sizes[-1] <= limit, f"the bytes under a budget, {3 * count} tokens later", f"at most {limit}", sizes[-1])
 
     def _check_lengths(self) -> None:
         for index, layer in enumerate(self._cache.layers):
-            for name, part in layer.parts.items():
+            for name, part in () if layer.plan.layer.cross_attention else layer.parts.items():
                 expect_equal(f"the tokens seen by layer {index}'s {name} part", self._oracle.length, part.seen)
 
 
@@ -376,15 +395,13 @@ def run(subject: Subject, kind: str, program: Program) -> Driver:
             driver._check_lengths()
         except Exception as error:
             cause, where = explain(error)
-            device = "" if subject.device.type == "cpu" else f", device={str(subject.device)!r}"
             raise Failure(
                 f"{cause}\nat step {step + 1}, {program[step]}, on a {kind} model\n{where}To reproduce:\n"
-                "    from kvplugins_conformance import replay\n"
-                f"    replay({subject.spec!r}, {kind!r}, {list(program[: step + 1])}{device})"
+                + subject.reproduction(kind, list(program[: step + 1]))
             ) from error
     return driver
 
 
-def replay(spec: str, kind: str, program: Program, device: str = "cpu") -> None:
-    """Run the program that a failure printed."""
-    run(Subject(spec, device), kind, program)
+def replay(spec: str, kind: str, program: Program, device: str = "cpu", model: Any = None) -> None:
+    """Run the program that a failure printed. One that failed on a real `model` needs that again."""
+    run(Subject(spec, device) if model is None else RealSubject(spec, model), kind, program)

@@ -15,7 +15,7 @@ from ._attention import check_output
 from ._counts import Schedule, interval, layer_count, observes, overrides
 from ._model import Answer
 from ._oracle import Format, Oracle, Token, padding_of, real_tokens
-from ._subject import HEADS, sealing
+from ._subject import sealing
 from ._verdicts import check_shapes, check_tokens, expect, expect_equal, rounding
 
 
@@ -39,7 +39,7 @@ class ScoredLayer:
         self._schedule = Schedule(interval(self._score))
         self._settled = 0
         """No crop can go below this length."""
-        self._places = torch.empty(0, HEADS, 0, dtype=torch.long)
+        self._places = torch.empty(0, 0, 0, dtype=torch.long)
         """`[batch, heads, columns]`: where in the padded sequence each stored column is from, or -1."""
         self._blocks = 0
 
@@ -68,7 +68,7 @@ class ScoredLayer:
         added = [Row.of(*form.contents(real), form.queries(real)) for real in map(real_tokens, new)]
         self.rows = [row.extended(more) for row, more in zip(self.rows, added)] if self.rows else added
         self._schedule.grow_to(oracle.length + count)
-        places = torch.arange(oracle.length, oracle.length + count).expand(len(new), HEADS, -1)
+        places = torch.arange(oracle.length, oracle.length + count).expand(len(new), form.heads, -1)
         self._places = torch.cat([self._places, places], 2) if oracle.length else places
         expect_equal(
             "the mask sizes", (self._places.shape[2], oracle.length + count - self._places.shape[2]), answer.span
@@ -105,7 +105,7 @@ class ScoredLayer:
                 truth = found.where(is_same.unsqueeze(1), truth)
                 place += ", against what rewrite makes of this row alone"
             with _at(place):
-                lossy = check_tokens(self.plan, found, truth, held, oracle.rows[index], oracle, form.key_dim)
+                lossy = check_tokens(self.plan, found, truth, held, oracle.rows[index], oracle, form)
             if not rewrites:
                 changed.append((index, head, held, lossy, found))
         return changed
@@ -157,7 +157,7 @@ class ScoredLayer:
         if "positions" in state:
             self._places = state["positions"].cpu().long()
         else:
-            self._places = torch.arange(length).expand(len(self.rows), HEADS, -1)
+            self._places = torch.arange(length).expand(*self._places.shape[:2], -1)
 
     def real_columns(self, rows: list[list[Token]]) -> Tensor:
         """Boolean `[batch, heads, columns]`: False for padding and filler."""
@@ -174,7 +174,7 @@ class ScoredLayer:
         needs = []
         for row in self.rows:
             queries = row.queries[:, -(self._score.window + self._schedule.every + 1) :].numel()
-            state = HEADS * widest * (2 + sum(x[0, 0].numel() for x in row.state.values()))
+            state = len(row.held) * widest * (2 + sum(x[0, 0].numel() for x in row.state.values()))
             own = sum(x.numel() for x in row.row_state.values())
             needs.append(4 * (tokens * row.truth.shape[2] + queries + state + own))
         return max(needs) * len(needs)
@@ -201,7 +201,7 @@ def settle(layers: dict[int, ScoredLayer], cache: Any, oracle: Oracle, form: For
     total = 0
     for index, layer in layers.items():
         with _at(f"layer {index} ({layer.plan.policy}), after {oracle.length} tokens"), torch.no_grad():
-            made = layer.settle(cache.layers[index].parts["kv"], oracle, form, may_score)
+            made = layer.settle(cache.layers[index].parts["kv"], oracle, form.of_layer(layer.plan), may_score)
         total += len(made)
         if layer.plan.retention.per_layer == "adaptive":
             for row, choice in made.items():

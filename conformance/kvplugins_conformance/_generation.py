@@ -113,6 +113,22 @@ def _check_for(kind: str) -> Callable[[Subject], None]:
     return check
 
 
+def _plan_real(subject: Subject) -> None:
+    """The spec can be planned for the config of some real model, tiny or of full size."""
+    subject.kinds()
+    refusals = []
+    for is_tiny in (True, False):
+        for model_type, options in _MODELS.values():
+            config = AutoConfig.for_model(model_type, **(_COMMON | options if is_tiny else {}))
+            try:
+                kvplugins.plan(config, subject.spec)
+                return
+            except kvplugins.KVPluginsError as refusal:
+                refusals.append(refusal)
+    names = ", ".join(model_type for model_type, _ in _MODELS.values())
+    expect(False, f"a plan for any of {names}", "one (or name a model that the spec serves)", refusals[0])
+
+
 def _calibration_repeatable(subject: Subject) -> None:
     """The same model and text give the same calibration: measuring draws no random numbers, and keeps no state."""
     subject.kinds()
@@ -130,4 +146,4 @@ def _calibration_repeatable(subject: Subject) -> None:
 
 
 CHECKS = {f"generate.{kind}": _check_for(kind) for kind in _MODELS}
-CHECKS["calibration.repeatable"] = _calibration_repeatable
+CHECKS |= {"plan.real": _plan_real, "calibration.repeatable": _calibration_repeatable}

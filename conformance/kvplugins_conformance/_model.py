@@ -9,9 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ._oracle import CONV_WIDTH, DECAY, FEATURES, GROUP, Format, Token, features, mask_of, scale_of
-from ._subject import HEADS, QUERY_HEADS, attends, has_plain_retention, sealing
-
-_MODULE = SimpleNamespace(num_key_value_groups=QUERY_HEADS // HEADS, is_causal=True, training=False)
+from ._subject import attends, has_plain_retention, sealing
 
 
 @dataclass
@@ -57,7 +55,7 @@ def feed(
             x = torch.stack([features(row) for row in new]).to(device)
         if "state" in layer.parts:
             _feed_state(cache, index, x.clone().requires_grad_(grad), answer)
-        if "kv" in layer.parts:
+        if "kv" in layer.parts and not layer.plan.layer.cross_attention:
             own = form.of_layer(layer.plan)
             sides = zip(*(own.contents(row) for row in new))
             keys, values = (torch.stack(side).to(device).requires_grad_(grad) for side in sides)
@@ -65,7 +63,7 @@ def feed(
                 answer.positions = layer.parts["kv"].state().get("positions")
             answer.kv = cache.update(keys, values, index)
             answer.inputs[:0] = keys, values
-            if attends(layer.plan) and form.keys == form.values:
+            if attends(layer.plan) and own.keys == own.values:
                 query = torch.stack([own.queries(row) for row in new]).to(device)
                 _attend(query, _causal(mask, count, *spans[index]), answer)
         if "index" in layer.parts:
@@ -83,8 +81,11 @@ def _causal(mask: Tensor, count: int, length: int, offset: int) -> Tensor:
 def _attend(query: Tensor, visible: Tensor, answer: Answer) -> None:
     assert answer.kv is not None
     attend = ALL_ATTENTION_FUNCTIONS.get_interface("sdpa", None)
+    module = SimpleNamespace(
+        num_key_value_groups=query.shape[1] // answer.kv[0].shape[1], is_causal=True, training=False
+    )
     answer.query = query.clone()
-    answer.output = attend(_MODULE, query, *answer.kv, visible, scaling=scale_of(query))[0].transpose(1, 2)
+    answer.output = attend(module, query, *answer.kv, visible, scaling=scale_of(query))[0].transpose(1, 2)
     answer.inputs.append(query)
 
 

@@ -1,16 +1,16 @@
 """The oracle: a plain list of tokens for each row, and what each part should hold given that list."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import kvplugins
 
-from ._subject import HEADS, QUERY_HEADS, score_of
+from ._subject import HEADS, QUERY_HEADS
 
 _VOCABULARY = 8191
 CONV_WIDTH = 3
@@ -30,34 +30,63 @@ class Token(NamedTuple):
         return str(self.number) if self.real else "pad"
 
 
-@cache
+class Activations(NamedTuple):
+    """What each number of a token stands for on one layer: `[numbers, heads, dim]`."""
+
+    keys: Tensor
+    values: Tensor
+    queries: Tensor
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+@lru_cache(maxsize=32)
 def _table(salt: int, *shape: int) -> Tensor:
     table = torch.randn(_VOCABULARY, *shape, generator=torch.Generator().manual_seed(salt), device="cpu")
     table[0] = 1
     return table
 
 
-def _contents(tokens: Sequence[Token], salt: int, *shape: int, shift: int = 0) -> Tensor:
+@lru_cache(maxsize=16)  # every layer asks for the same
+def _numbers_and_gains(tokens: tuple[Token, ...]) -> tuple[Tensor, Tensor]:
     numbers, gains, _ = zip(*tokens) if tokens else ((), (), ())
-    entries = torch.tensor([number and (number + shift) % _VOCABULARY for number in numbers], dtype=torch.long)
-    contents = _table(salt, *shape)[entries]
-    return contents * torch.tensor(gains).view(-1, *[1] * len(shape))
+    return torch.from_numpy(np.array(numbers, np.int64)), torch.from_numpy(np.array(gains, np.float32))
+
+
+def _contents(tokens: tuple[Token, ...], table: Tensor, shift: int = 0) -> Tensor:
+    numbers, gains = _numbers_and_gains(tokens)
+    entries = (numbers + shift) % len(table) * (numbers != 0)
+    return table.index_select(0, entries) * gains.view(-1, *[1] * (table.ndim - 1))
 
 
 @dataclass(frozen=True)
 class Format:
-    """The dtypes and widths of keys and values."""
+    """The dtypes and shapes of keys and values."""
 
     keys: str = "float32"
     values: str = "float32"
     key_dim: int = 16
     value_dim: int = 8
+    heads: int = HEADS
+    query_heads: int = QUERY_HEADS
     shift: int = 0
     """Added to the tokens' numbers."""
+    activations: Activations | None = None
+    """A real layer's, in place of noise."""
+    by_layer: Any = field(default=None, compare=False)
+    """A real model's activations, by the index of each layer."""
 
     def of_layer(self, layer: Any) -> "Format":
-        """Layers under a score get contents of their own, or they would have nothing to compete with."""
-        return replace(self, shift=613 * layer.layer.index) if score_of(layer) else self
+        """Each layer gets contents of its own, so that a mix-up shows, and so that scores have something to share."""
+        if self.by_layer is None or layer.layer.index not in self.by_layer:
+            return replace(self, shift=self.shift + 613 * layer.layer.index)
+        keys, values, queries = own = self.by_layer[layer.layer.index]
+        dtypes = str(keys.dtype).removeprefix("torch."), str(values.dtype).removeprefix("torch.")
+        return Format(*dtypes, keys.shape[2], values.shape[2], keys.shape[1], queries.shape[1], activations=own)
 
     def contents(self, tokens: list[Token]) -> tuple[Tensor, Tensor]:
         """One row's keys and values, `[heads, tokens, dim]`."""
@@ -73,24 +102,38 @@ def scale_of(keys: Tensor) -> float:
     return 1.25 * keys.shape[-1] ** -0.5
 
 
+def _formatted(tokens: tuple[Token, ...], table: Tensor, shift: int, dtype: str) -> Tensor:
+    largest = torch.finfo(getattr(torch, dtype)).max  # padding is loud, and has to stay finite
+    return _contents(tokens, table, shift).clamp_(-largest, largest).to(getattr(torch, dtype)).transpose(0, 1)
+
+
 @lru_cache(maxsize=16)
 def _queries(form: Format, tokens: tuple[Token, ...]) -> Tensor:
     # Large keys get small queries, or rounding would decide where attention goes.
-    calm = [Token(token.number, 1 / max(token.gain, 1)) if token.real else token for token in tokens]
-    return _contents(calm, 4, QUERY_HEADS, form.key_dim, shift=form.shift).to(getattr(torch, form.keys)).transpose(0, 1)
+    if any(token.gain > 1 and token.real for token in tokens):
+        tokens = tuple(Token(token.number, 1 / max(token.gain, 1)) if token.real else token for token in tokens)
+    table = form.activations.queries if form.activations else _table(4, form.query_heads, form.key_dim)
+    return _formatted(tokens, table, form.shift, form.keys)
 
 
-@lru_cache(maxsize=32)  # every layer and head asks for the same
+@lru_cache(maxsize=32)
 def _keys_and_values(form: Format, tokens: tuple[Token, ...]) -> tuple[Tensor, Tensor]:
-    return (
-        _contents(tokens, 1, HEADS, form.key_dim, shift=form.shift).to(getattr(torch, form.keys)).transpose(0, 1),
-        _contents(tokens, 2, HEADS, form.value_dim, shift=form.shift).to(getattr(torch, form.values)).transpose(0, 1),
-    )
+    if form.activations:
+        keys, values = form.activations.keys, form.activations.values
+    else:
+        keys, values = _table(1, form.heads, form.key_dim), _table(2, form.heads, form.value_dim)
+    return _formatted(tokens, keys, form.shift, form.keys), _formatted(tokens, values, form.shift, form.values)
+
+
+def forget_contents() -> None:
+    """Drop the tensors that were kept for speed."""
+    for function in (_numbers_and_gains, _queries, _keys_and_values):
+        function.cache_clear()
 
 
 def features(tokens: list[Token]) -> Tensor:
     """What recurrent and index layers get, `[tokens, features]`. Models zero it for padding."""
-    return _contents([token if token.real else Token(0, 0.0) for token in tokens], 3, FEATURES)
+    return _contents(tuple(token if token.real else Token(0, 0.0) for token in tokens), _table(3, FEATURES))
 
 
 @dataclass
@@ -132,7 +175,7 @@ def padding_of(row: list[Token]) -> int:
 
 def mask_of(earlier: list[list[Token]], new: list[list[Token]]) -> Tensor:
     """`[rows, earlier and new tokens]`: False for padding."""
-    return torch.tensor([[token.real for token in old + fresh] for old, fresh in zip(earlier, new)])
+    return torch.from_numpy(np.array([[token.real for token in old + fresh] for old, fresh in zip(earlier, new)]))
 
 
 def held(row: list[Token], window: kvplugins.Window) -> list[Token]:

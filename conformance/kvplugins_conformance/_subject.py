@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 from unittest import SkipTest
 
@@ -18,7 +18,8 @@ from ._counts import interval
 HEADS = 2
 QUERY_HEADS = 4
 WIDTH = 16
-LONGEST = 4000  # lengths past this are not tried
+LONGEST = 4000  # most checks try no length past this
+REAL_LENGTH = 2**16 + 100  # a few do: here counts in 16-bit integers have ended
 
 _KINDS = {
     "full": ["full_attention"] * 3,
@@ -27,6 +28,7 @@ _KINDS = {
     "indexed": ["indexed_attention"],
     "deep": ["full_attention"] * 24,
 }
+_ON_REQUEST = {"deepest": ["full_attention"] * 130}  # too slow to plan for every check
 
 
 class Failure(AssertionError):
@@ -83,9 +85,10 @@ def max_length(cache: Any) -> int | None:
 
 
 @cache
-def _config(kind: str, window: int, width: int) -> Any:
-    config = LlamaConfig(num_hidden_layers=len(_KINDS[kind]), hidden_size=HEADS * width, num_attention_heads=HEADS)
-    config.layer_types, config.sliding_window = _KINDS[kind], window
+def _config(kind: str, window: int, width: int, heads: int) -> Any:
+    types = (_KINDS | _ON_REQUEST)[kind]
+    config = LlamaConfig(num_hidden_layers=len(types), hidden_size=heads * width, num_attention_heads=heads)
+    config.layer_types, config.sliding_window = types, window
     return config
 
 
@@ -95,6 +98,11 @@ def _choices(layer: Any) -> tuple[object, ...]:
 
 
 class Subject:
+    """A spec on the suite's own models, which are only configs. Their tokens are noise."""
+
+    activations: Any = None
+    """What a real model gave its cache, by layer, in place of that noise."""
+
     def __init__(self, spec: str, device: str) -> None:
         self.spec, self.device = spec, torch.device(device)
         self.plans: dict[str, Any] = {}
@@ -110,16 +118,22 @@ class Subject:
         self.long = min(max([self.sealed, *map(_reach, self.layers())]) + 4, LONGEST)
         """A length past every boundary."""
 
-    def config(self, kind: str, width: int = WIDTH) -> Any:
-        return _config(kind, self._window, width)
+    def config(self, kind: str, width: int = WIDTH, heads: int = HEADS) -> Any:
+        return _config(kind, self._window, width, heads)
 
     @property
     def is_calibrated(self) -> bool:
-        """Then a cache serves only the head size that it was made for."""
+        """Then a cache serves only the heads and the head size that it was made for."""
         return any(plan.calibrations for plan in self.plans.values())
 
-    def cache(self, kind: str, width: int = WIDTH) -> Any:
-        config = self.config(kind, width)
+    @cached_property
+    def choices_of_auto(self) -> set[type]:
+        """The classes of the policies that fill in where a spec names no codec or whole part."""
+        plans = [kvplugins.plan(self.config(kind)) for kind in ("hybrid", "indexed")]
+        return {type(choice) for plan in plans for layer in plan.layers for choice in (layer.codec, *layer.parts)}
+
+    def cache(self, kind: str, width: int = WIDTH, heads: int = HEADS) -> Any:
+        config = self.config(kind, width, heads)
         return kvplugins.make_cache(config, self.spec, **(options_for(config, self.spec) if self.is_calibrated else {}))
 
     def _plan(self) -> None:
@@ -128,6 +142,11 @@ class Subject:
                 self.plans[kind] = kvplugins.plan(self.config(kind), self.spec)
             except kvplugins.KVPluginsError as error:
                 self._errors.append(error)
+
+    def reproduction(self, kind: str, program: list[Any]) -> str:
+        """The lines of Python that run a program again."""
+        device = "" if self.device.type == "cpu" else f", device={str(self.device)!r}"
+        return f"    from kvplugins_conformance import replay\n    replay({self.spec!r}, {kind!r}, {program}{device})"
 
     def check_usable(self) -> None:
         if not self.plans:
@@ -150,6 +169,8 @@ class Subject:
         return [kind for kind in attending if kind in (attending[0], "deep")] or kinds
 
     def layers(self, kind: str | None = None) -> Iterator[Any]:
+        if kind in _ON_REQUEST:
+            yield from kvplugins.plan(self.config(kind), self.spec).layers
         for name, plan in self.plans.items():
             if kind in (None, name):
                 yield from plan.layers

@@ -1,12 +1,10 @@
 """Compares what a cache answered with the oracle. Each function raises an `AssertionError` that says what differs."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +13,9 @@ import kvplugins
 from . import _oracle
 from ._model import Answer
 from ._oracle import Format, Oracle, Token, real_tokens
-from ._subject import HEADS, sealing
+from ._subject import sealing
+
+_REAL_SLACK = 3  # a tolerance is declared for noise, and a real model has channels that are far larger than the rest
 
 
 def expect(holds: object, what: str, expected: object, found: object) -> None:
@@ -56,7 +56,7 @@ def check_shapes(answer: Answer, rows: int, form: Format) -> None:
     for x, role, dtype, dim in zip(
         answer.kv, ("keys", "values"), (form.keys, form.values), (form.key_dim, form.value_dim)
     ):
-        shape = (rows, HEADS, answer.span[0], dim)
+        shape = (rows, form.heads, answer.span[0], dim)
         expect_equal(f"the dtype of the {role}", f"torch.{dtype}", str(x.dtype))
         expect_equal(f"the shape of the {role}, given the mask sizes", shape, tuple(x.shape))
 
@@ -78,14 +78,16 @@ def check_kv(
         if isinstance(layer.retention, kvplugins.Retention):
             most = layer.retention.budget + oracle.recorded
             expect(used - count <= most, "the tokens held", f"at most {most}", used - count)
-            places = [[]] * HEADS if answer.positions is None else answer.positions[row].tolist()
-            heads = [_chosen(found[row, head], earlier, fresh, form, head, places[head]) for head in range(HEADS)]
+            places = [None] * form.heads if answer.positions is None else answer.positions[row].tolist()
+            heads = [_chosen(found[row, head], earlier, fresh, form, head, own) for head, own in enumerate(places)]
         else:
-            heads = [_oracle.held(earlier, layer.retention) + fresh] * HEADS
+            heads = [_oracle.held(earlier, layer.retention) + fresh] * form.heads
         for head, tokens in enumerate(heads):
-            truth = torch.cat([x[head].float() for x in form.contents(tokens)], 1)
+            if not head or tokens is not heads[0]:
+                truths = torch.cat([x.float() for x in form.contents(tokens)], 2)
+            truth = truths[head]
             try:
-                lossy = check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form.key_dim)
+                lossy = check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form)
             except AssertionError as error:
                 cause = str(error)
                 seen, recognized = (_nearest(x, earlier + fresh, form, head) for x in (found[row, head], truth))
@@ -97,12 +99,18 @@ def check_kv(
 
 
 def _chosen(
-    found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int, positions: list[int]
+    found: Tensor, earlier: list[Token], fresh: list[Token], form: Format, head: int, positions: list[int] | None
 ) -> list[Token]:
-    """The tokens that a score kept, which must be in order, and real unless the mask or their `positions` say not."""
+    """The tokens that a rule kept, which must be in order, and real unless the mask or their `positions` say not.
+
+    Exact tokens are known by their contents. Those of a coarse codec are not, so the host's `positions` name them.
+    """
     kept, real = len(found) - len(fresh), real_tokens(earlier)
-    padding = max(kept - len(real), sum(not earlier[position].real for position in positions))
-    tokens = _nearest(found[padding:kept], real, form, head)
+    padding = max(kept - len(real), sum(not earlier[position].real for position in positions or ()))
+    if positions is None:
+        tokens = _nearest(found[padding:kept], real, form, head)
+    else:
+        tokens = real_tokens([earlier[position] for position in positions])
     places = {token: place for place, token in enumerate(real)}
     in_order = all(places[a] < places[b] for a, b in pairwise(tokens))
     expect(in_order, "the kept tokens", "distinct tokens in their order", _brief(tokens))
@@ -110,12 +118,14 @@ def _chosen(
 
 
 def check_tokens(
-    layer: Any, found: Tensor, truth: Tensor, tokens: list[Token], earlier: list[Token], oracle: Oracle, key_dim: int
+    layer: Any, found: Tensor, truth: Tensor, tokens: list[Token], earlier: list[Token], oracle: Oracle, form: Format
 ) -> Tensor:
     """Check the `tokens` of one head, and return which of them are not exact."""
     expect_equal("the number of tokens", len(tokens), len(found))
+    if found.equal(truth):
+        return torch.zeros(len(tokens), dtype=torch.bool)
     expect(found.isfinite().all(), "the keys and values", "finite numbers", "NaN or infinity")
-    lossy = (found != truth).any(1) & torch.tensor([token.real for token in tokens])
+    lossy = (found != truth).any(1) & _oracle.mask_of([tokens], [[]])[0]
     if not lossy.any():
         return lossy
     may_differ = earlier if layer.tolerance else []
@@ -132,8 +142,11 @@ def check_tokens(
     # Few tokens scatter around the declared average, and what survives of a cut block may be encoded again.
     limit = layer.tolerance * (1 + 2 / int(lossy.sum()) ** 0.5) * (1 + oracle.crops) ** 0.5
     loudest = max(token.gain for token in earlier if token.real)
-    for role, part in (("keys", slice(key_dim)), ("values", slice(key_dim, None))):
-        a, b = found[lossy, part], truth[lossy, part]
+    if form.activations:
+        limit, loudest = limit * _REAL_SLACK, 0.0
+    found, truth = found[lossy], truth[lossy]
+    for role, part in (("keys", slice(form.key_dim)), ("values", slice(form.key_dim, None))):
+        a, b = found[:, part], truth[:, part]
         error = float((a - b).norm()) / max(float(b.norm()), loudest * b.numel() ** 0.5, 1e-6)
         expect(
             error <= limit, f"the relative error of the {role}", f"about {layer.tolerance:g} at most", f"{error:.3g}"
@@ -163,43 +176,6 @@ def check_others(layer: Any, answer: Answer, earlier: list[list[Token]], new: li
             expect_close(f"the {name} of row {row}", truth, actual, size * (1e-4 + 10 * layer.tolerance))
 
 
-def check_attention(answer: Answer, mask: Tensor, real_columns: Tensor | None, is_lossy: bool) -> None:
-    """Attention on what an update returned must equal attention on plain copies of it.
-
-    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. A lossy codec may
-    compute its scores in 16 bits, so it is held to the same error relative to their size, where they are large.
-    """
-    assert answer.kv is not None
-    keys, values = answer.kv
-    (length, offset), queries = answer.span, answer.inputs[0].shape[2]
-    generator = torch.Generator().manual_seed(length)
-    query = torch.randn(len(keys), 3 * HEADS, queries, keys.shape[3], generator=generator).to(keys.device, keys.dtype)
-    columns = torch.arange(offset, offset + length)
-    causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
-    visible = (causal & mask[:, None, None, columns.clamp_max(mask.shape[1] - 1)]).to(keys.device)
-    if real_columns is not None:
-        visible = (causal & real_columns.repeat_interleave(3, 1).unsqueeze(2)).to(keys.device)
-    additive = torch.zeros(visible.shape, dtype=keys.dtype, device=keys.device).masked_fill(~visible, -torch.inf)
-    by_head = visible & (torch.rand(3 * HEADS, queries, length, generator=generator) < 0.7).to(keys.device)
-    blind = visible.clone()
-    blind[-1, :, 0] = False
-    is_float32 = keys.dtype == torch.float32
-    calls = {
-        "a boolean mask": (visible, 0.3),
-        "an additive mask": (additive, 0.3),
-        "a mask for each head": (by_head, 0.3),
-        "a query that sees nothing": (blind, 0.3),
-        **({"no mask": (None, 0.3)} if (mask if real_columns is None else real_columns).all() else {}),
-        **({"scores too large for a plain exp": (visible, 8.0)} if is_float32 else {}),
-    }
-    attend, plain = torch.nn.functional.scaled_dot_product_attention, (keys.clone(), values.clone())
-    for name, (given, scale) in calls.items():
-        found, truth = (attend(query, *kv, given, scale=scale, enable_gqa=True) for kv in (answer.kv, plain))
-        expect_equal("the dtype of attention", truth.dtype, found.dtype)
-        tolerance = (1e-3 if is_float32 else 8e-2) * (scale / 0.3 if is_lossy else 1)
-        expect_close(f"attention with {name}", truth.nan_to_num(), found, tolerance)
-
-
 def read(layer: Any) -> list[Tensor]:
     """Copies of the keys and values that a layer of a cache says it holds."""
     return [x.clone() for x in layer.parts["kv"].read() or ()] if "kv" in layer.parts else []
@@ -219,28 +195,3 @@ def random_state_kept() -> Iterator[None]:
         before = torch.default_generator.manual_seed(271828).get_state()
         yield
         expect(torch.get_rng_state().equal(before), "torch's global random state", "no change", "another state")
-
-
-def reachable_bytes(part: kvplugins.Part) -> int:
-    """The storage that a part keeps alive, found by walking its attributes. Scalars and policies do not count."""
-    visited: set[int] = set()
-
-    def walk(value: object) -> Iterator[tuple[int, int]]:
-        """The address and size of each storage."""
-        if id(value) in visited or isinstance(value, kvplugins.Policy | type) or callable(value):
-            return
-        visited.add(id(value))
-        if isinstance(value, Tensor):
-            storage = value.untyped_storage()
-            yield from [(storage.data_ptr(), storage.nbytes())] if value.ndim else []
-        elif isinstance(value, np.ndarray):
-            is_view = isinstance(value.base, np.ndarray | Tensor)
-            yield from walk(value.base) if is_view else [(value.ctypes.data, value.nbytes)]
-        elif isinstance(value, dict | list | tuple | set | deque):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from walk(item)
-        else:
-            for name in [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]:
-                yield from walk(getattr(value, name, None))
-
-    return sum(dict(walk(part)).values())

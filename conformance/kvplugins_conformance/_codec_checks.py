@@ -1,0 +1,122 @@
+"""The checks of a `Codec`. The first two call its methods directly."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+from unittest import SkipTest
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from ._checks import Programs, run_all
+from ._driver import Driver, run
+from ._fused import has_attend
+from ._subject import HEADS, WIDTH, Subject, sealing
+from ._verdicts import expect, expect_close, random_state_kept
+
+_ROWS, _BLOCKS = 3, 5
+
+
+def _samples(subject: Subject) -> Iterator[tuple[kvplugins.Codec, Tensor, kvplugins.Site]]:
+    """Each codec with blocks of keys and of values, `[rows, heads, blocks, block_tokens, dim]`."""
+    layers = {repr(layer.codec): layer for kind in subject.kinds() for layer in subject.layers(kind) if sealing(layer)}
+    if not layers:
+        raise SkipTest("no codec seals blocks")
+    generator = torch.Generator().manual_seed(0)
+    for layer in layers.values():
+        size = layer.codec.block_tokens
+        for role in ("keys", "values"):
+            x = torch.randn(_ROWS, HEADS, _BLOCKS, size, WIDTH, generator=generator).to(subject.device)
+            site = kvplugins.Site(role=role, layer=layer.layer, width=WIDTH, dtype=x.dtype)
+            yield layer.codec, x, site
+
+
+def _encoded(codec: kvplugins.Codec, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
+    if codec.needs_positions:
+        positions = torch.arange(x.shape[2] * x.shape[3], device=x.device).view(x.shape[2:4])
+        site = replace(site, positions=positions.expand(x.shape[:4]))
+    return codec.encode(x, site)
+
+
+def _round_trip(codec: kvplugins.Codec, x: Tensor, site: kvplugins.Site) -> Tensor:
+    return codec.decode(_encoded(codec, x.clone(), site), site).clone()
+
+
+@torch.no_grad()
+def _codec_blocks(subject: Subject) -> None:
+    """A block does not depend on what others are sealed with it, and decodes alike in any run of blocks and rows."""
+    for codec, x, site in _samples(subject):
+        parts = _encoded(codec, x.clone(), site)
+        together = codec.decode({name: part.clone() for name, part in parts.items()}, site).clone()
+        for gain in (50.0, 0.02):
+            beside_others = gain * x.flip(3, 4)
+            beside_others[:, :, 2] = x[:, :, 2]
+            found = _round_trip(codec, beside_others, site)[:, :, 2]
+            expect_close(f"a block of {site.role}, sealed beside others", together[:, :, 2], found, 1e-5)
+        rounding = 1e-4 if together.dtype == torch.float32 else 4e-2
+        for rows, blocks in ((slice(1, 3), slice(1, 4)), (slice(2, 3), slice(4, 5)), (slice(None), slice(0, 2))):
+            found = codec.decode({name: part[rows, :, blocks] for name, part in parts.items()}, site)
+            what = f"some blocks of {site.role}, decoded without the rest"
+            expect_close(what, together[rows, :, blocks], found, rounding)
+
+
+@torch.no_grad()
+def _codec_pure(subject: Subject) -> None:
+    """A codec changes nothing that it is given, keeps nothing between calls, and leaves the global generator alone."""
+    for codec, x, site in _samples(subject):
+        with random_state_kept():
+            given = x.clone()
+            parts = _encoded(codec, given, site)
+            expect_close(f"the {site.role} that encode was given", x, given)
+            before = {name: part.clone() for name, part in parts.items()}
+            first = codec.decode(parts, site).clone()
+            _round_trip(codec, 9 * x.flip(0, 3), site)
+            for name, part in parts.items():
+                expect_close(f"the encoded {name!r} after later calls", before[name], part)
+            expect_close(f"the {site.role}, decoded again after other calls", first, codec.decode(parts, site))
+            expect_close(f"the {site.role}, encoded again after other calls", first, _round_trip(codec, x, site))
+
+
+def _attending(subject: Subject, layers: list[Any]) -> Programs:
+    if any(map(has_attend, layers)):
+        prompt, steps = ("update", max(subject.long, 140)), [("mode", "attend"), ("steps", 1)]
+        beams = [("mode",), ("select", 1, 1, 0), ("update", subject.sealed), ("select", 2, 0, 1), *steps]
+        yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *steps, ("update", 3), *beams]
+        yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *steps, ("update", 3)]
+
+
+def _attention_fused(subject: Subject) -> None:
+    """A policy's own attention equals attention on its decoded tensors, and does not always decline."""
+    drivers = run_all(subject, _attending)
+    if not any(driver.asked_codecs for driver in drivers):
+        raise SkipTest("the policy brings no attention of its own")
+    kind = next(kind for kind in subject.main_kinds() if any(map(has_attend, subject.layers(kind))))
+    prompt = ("update", max(subject.long, 140))
+    for dtype, width in (("float32", 64), ("float16", 128), ("bfloat16", 128)):  # what a kernel may be written for
+        start = ("reset", 1, dtype, dtype, width, width)
+        drivers.append(run(subject, kind, [start, prompt, ("mode", "attend"), ("steps", 1)]))
+    with_sinks = Subject(f"{subject.spec}+sliding(window={subject.sealed + 2}, sinks=2)", str(subject.device))
+    if "full" in with_sinks.plans:  # unless the spec has a retention of its own
+        drivers += [run(with_sinks, "full", p) for p in _attending(with_sinks, list(with_sinks.layers("full")))]
+    expect_an_answer(subject, drivers)
+
+
+def expect_an_answer(subject: Subject, drivers: list[Driver]) -> None:
+    """A codec that never attends has not been checked. That is a failure, unless its `remark` gives the reason."""
+    asked = {codec for driver in drivers for codec in driver.asked_codecs}
+    silent = asked - {codec for driver in drivers for codec in driver.fused_codecs}
+    for layer in subject.layers():
+        if type(layer.codec) in silent:
+            if reason := layer.codec.remark(layer.layer):
+                raise SkipTest(f"attend declined every call: {reason}")
+            expect(
+                type(layer.codec) in subject.choices_of_auto,  # its kernel leaves to torch what torch does faster
+                f"{type(layer.codec).__name__}.attend on {subject.device}",
+                "an answer to some call, or a remark that says why it declines here",
+                "None every time, so that it is unchecked",
+            )
+
+
+CHECKS = {"codec.blocks": _codec_blocks, "codec.pure": _codec_pure, "attention.fused": _attention_fused}
