@@ -27,11 +27,11 @@ def caught_by(check):
     return register
 
 
-def entry_point(folder, module):
-    """Make `folder` install a plugin, in any new process that has it on its path."""
+def entry_point(folder, *modules):
+    """Make `folder` install these plugins, in any new process that has it on its path."""
     (info := folder / "faults-0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faults\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[kvplugins]\nfaults = {module}\n")
+    (info / "entry_points.txt").write_text("\n".join(["[kvplugins]", *(f"{name} = {name}" for name in modules)]))
     return folder
 
 

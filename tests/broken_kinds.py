@@ -7,7 +7,7 @@ import torch
 from kvplugins_pages import PagedKV, Pages
 
 import kvplugins
-from broken import Int8, Windowed, caught_by
+from broken import BROKEN, Int8, Windowed, caught_by
 from kvplugins_policies.indexed import IndexStreams
 from kvplugins_policies.kivi import Kivi
 from kvplugins_policies.linear import LinearState
@@ -247,4 +247,4 @@ UNUSUAL = {"signs": Signs, "modules": policy_for(PagesInModules)}
 @kvplugins.hookimpl
 def register_policies():
     """For a new process, which finds policies only through entry points."""
-    return {"FlipsSignsByAHash": FlipsSignsByAHash}
+    return {name: policy for name, (policy, _) in BROKEN.items()}

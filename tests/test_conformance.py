@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kvplugins
+import planted
 from broken import BROKEN, entry_point
 from broken_kinds import UNUSUAL, ClampsOutliers
 from broken_scores import SOUND
@@ -17,6 +18,7 @@ from kvplugins_conformance._cases import CHECKS, MODEL_CHECKS, Case
 from kvplugins_policies.kivi import Kivi
 from models import build
 from parts import policy_for
+from planted.checks import CAUGHT_BY, ONCE_BLAMED_BY
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
@@ -156,6 +158,24 @@ def test_the_named_check_catches_each_broken_policy(install, name, tmp_path, mon
     assert "expected" in result.message and "got" in result.message and "To reproduce:" in result.message
     assert "kvplugins_conformance/_verdicts.py" not in result.message  # a crash of the suite catches nothing
     assert "tests/parts.py" not in result.message  # nor does a part that cannot be built
+
+
+PLANTED = {name: spec for prefix in planted.SETS for name, spec in planted.specs(prefix, "FAULTS").items()}
+SOUND_PLANTED = {name: spec for prefix in planted.SETS for name, spec in planted.specs(prefix, "SOUND").items()}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_named_check_catches_each_planted_fault(install, name):
+    install(planted)
+    result = Case(PLANTED[name], CAUGHT_BY[name]).result()
+    assert result.status == "failed"
+    assert "kvplugins_conformance/_" not in result.message  # a crash of the suite catches nothing
+
+
+@pytest.mark.parametrize(("name", "check"), [(name, x) for name, checks in ONCE_BLAMED_BY.items() for x in checks])
+def test_a_sound_plugin_is_no_longer_blamed(install, name, check):
+    install(planted)
+    assert Case(SOUND_PLANTED[name], check).result().status == "passed"
 
 
 class OnlyDeep(Kivi):

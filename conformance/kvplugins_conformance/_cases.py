@@ -10,6 +10,7 @@ import kvplugins
 from . import (
     _checks,
     _codec_checks,
+    _declaration_checks,
     _generation,
     _lifetime_checks,
     _part_checks,
@@ -25,7 +26,7 @@ from ._subject import Failure, Subject, explain
 
 CHECKS = _checks.CHECKS | _codec_checks.CHECKS | _starts.CHECKS | _part_checks.CHECKS | _state_checks.CHECKS
 CHECKS |= _score_checks.CHECKS | _selection_checks.CHECKS | _lifetime_checks.CHECKS | _random.CHECKS
-CHECKS |= _generation.CHECKS
+CHECKS |= _declaration_checks.CHECKS | _generation.CHECKS
 MODEL_CHECKS = _real_checks.CHECKS
 
 

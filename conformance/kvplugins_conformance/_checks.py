@@ -203,9 +203,9 @@ def _sizes_rows(subject: Subject, layers: list[Any]) -> Programs:
 
 @check("sizes.magnitudes")
 def _sizes_magnitudes(subject: Subject, layers: list[Any]) -> Programs:
-    """Tokens of a thousandth and of thousands, as real layers have them, stay within the tolerance."""
+    """Tokens of a thousandth, of thousands, and in bfloat16 past the range of float16 stay within the tolerance."""
     if _brings_something_new(subject, layers):
-        for dtype, gain in (("float32", 1e-3), ("float32", 3e3), ("bfloat16", 3e3), ("float16", 1e3)):
+        for dtype, gain in (("float32", 1e-3), ("float32", 3e3), ("bfloat16", 1e5), ("float16", 1e3)):
             yield [("reset", 1, dtype, dtype), ("gain", gain), ("update", subject.long), ("steps", 1)]
 
 
@@ -214,7 +214,7 @@ def _rows_select(subject: Subject, layers: list[Any]) -> Programs:
     """Rows can be swapped, dropped and repeated, and every part moves."""
     moves = [("select", 2, 0, 1), ("steps", 2), ("select", 1, 1), ("steps", 2), ("select", 0, 0, 1, 1), ("steps", 2)]
     yield [("reset", 3), ("pad", 0, 1, 4), ("update", subject.long + 4), *moves]
-    yield [("update", subject.long), ("select", 0, 0, 0), ("steps", 2)]
+    yield [("update", subject.long), ("select", 0, 0, 0), ("steps", 2), ("select", 0, 0, 2), ("steps", 1)]
 
 
 @check("rows.recorded")
@@ -257,7 +257,8 @@ def _independence_alone(subject: Subject, layers: list[Any]) -> Programs:
     chooses = any(isinstance(layer.retention, kvplugins.Retention) or layer.selection for layer in layers)
     if chooses and not any(map(sealing, layers)):
         long = ("update", 2 * subject.long + 9)
-        yield [("reset", 2), ("twin", "alone"), ("pad", 0, subject.long), long, ("steps", 3), long, ("steps", 1)]
+        for padding in (subject.long, subject.long + 1):  # no period divides both
+            yield [("reset", 2), ("twin", "alone"), ("pad", 0, padding), long, ("steps", 3), long, ("steps", 1)]
 
 
 @check("mask.sizes")

@@ -46,15 +46,15 @@ def _round_trip(codec: kvplugins.Codec, x: Tensor, site: kvplugins.Site) -> Tens
 
 @torch.no_grad()
 def _codec_blocks(subject: Subject) -> None:
-    """A block does not depend on what others are sealed with it, and decodes alike in any run of blocks and rows."""
+    """A block does not depend on the blocks and rows sealed with it, and decodes alike in any run of them."""
     for codec, x, site in _samples(subject):
         parts = _encoded(codec, x.clone(), site)
         together = codec.decode({name: part.clone() for name, part in parts.items()}, site).clone()
-        for gain in (50.0, 0.02):
+        for gain in (1e4, 1e-4):
             beside_others = gain * x.flip(3, 4)
-            beside_others[:, :, 2] = x[:, :, 2]
-            found = _round_trip(codec, beside_others, site)[:, :, 2]
-            expect_close(f"a block of {site.role}, sealed beside others", together[:, :, 2], found, 1e-5)
+            beside_others[1, :, 2] = x[1, :, 2]
+            found = _round_trip(codec, beside_others, site)[1, :, 2]
+            expect_close(f"a block of {site.role}, sealed beside other blocks and rows", together[1, :, 2], found, 1e-5)
         rounding = 1e-4 if together.dtype == torch.float32 else 4e-2
         for rows, blocks in ((slice(1, 3), slice(1, 4)), (slice(2, 3), slice(4, 5)), (slice(None), slice(0, 2))):
             found = codec.decode({name: part[rows, :, blocks] for name, part in parts.items()}, site)
@@ -82,8 +82,9 @@ def _codec_pure(subject: Subject) -> None:
 def _attending(subject: Subject, layers: list[Any]) -> Programs:
     if any(map(has_attend, layers)):
         prompt, steps = ("update", max(subject.long, 140)), [("mode", "attend"), ("steps", 1)]
-        beams = [("mode",), ("select", 1, 1, 0), ("update", subject.sealed), ("select", 2, 0, 1), *steps]
-        yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *steps, ("update", 3), *beams]
+        # Rows go on sharing their exact tokens until a short step is decoded, so the first ones here are longer.
+        beams = [("select", 1, 1, 0), ("mode", "attend"), ("update", 37), ("select", 2, 0, 1), ("update", 9)]
+        yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *beams, *steps, ("update", 3)]
         yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *steps, ("update", 3)]
 
 

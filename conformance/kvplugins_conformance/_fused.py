@@ -14,7 +14,7 @@ import kvplugins
 
 from ._model import Answer
 from ._oracle import Format
-from ._verdicts import expect_close, expect_equal
+from ._verdicts import expect, expect_close, expect_equal
 
 _SCALE = 0.3
 _SOFTCAP = 1.5
@@ -43,15 +43,28 @@ def understood(layer: Any) -> set[str]:
     return set(layer.codec.understands(layer.layer))
 
 
+def _tensors(attention: kvplugins.Attention) -> Iterator[tuple[str, Tensor]]:
+    yield "the query", attention.query
+    if attention.mask is not None:
+        yield "the mask", attention.mask
+    for role, stored in (("keys", attention.keys), ("values", attention.values)):
+        yield f"the tail of the {role}", stored.tail
+        for parts in (stored.blocks, *(getattr(segment, role) for segment in attention.segments)):
+            yield from ((f"the {role}' {name!r}", x) for name, x in parts.items())
+
+
 @contextmanager
 def calls_of_attend(codec: kvplugins.Codec) -> Iterator[list[Call]]:
-    """Note the calls of all codecs that share this one's `attend`."""
+    """Note the calls of all codecs that share this one's `attend`. None may write to what it is given."""
     owner, calls = _owner(codec, "attend"), []
     attend = owner.attend
 
     def noting(codec: kvplugins.Codec, attention: kvplugins.Attention) -> Any:
-        as_given = replace(attention)
+        as_given, before = replace(attention), [(name, x, x.clone()) for name, x in _tensors(attention)]
         output = attend(codec, attention)
+        for name, x, copy in before:
+            is_same = x.equal(copy) or ((x == copy) | (x.isnan() & copy.isnan())).all()
+            expect(is_same, f"{name} that attend was given", "no change", "other contents")
         calls.append(Call(codec, as_given, output is not None))
         return output
 
@@ -77,6 +90,8 @@ def check_attention(layer: Any, answer: Answer, mask: Tensor, real_columns: Tens
         query, size = query / float(form.activations.keys.float().std()), float(form.activations.values.abs().max())
     query = query.to(keys)
     tolerance = size * (1e-3 if keys.dtype == torch.float32 else 8e-2)
+    if layer.tolerance and keys.dtype == torch.float32:  # each channel adds the rounding of 16 bits
+        tolerance *= max(form.key_dim / 32, 1) ** 0.5
     masks = _masks(answer, mask, real_columns, query, generator)
     requests = {name: (given, _SCALE) for name, given in masks.items()}
     if keys.dtype == torch.float32:
@@ -94,7 +109,9 @@ def check_attention(layer: Any, answer: Answer, mask: Tensor, real_columns: Tens
     if calls:
         # The host asks no more in a step once the codec has declined, but a model may begin with any of these.
         extras = _with_all_it_understands(understood(layer), query, generator)
-        asked = {} if all(answered) else {name: {"mask": given} for name, given in masks.items()}
+        asked: dict[str, dict[str, Any]] = (
+            {} if all(answered) else {name: {"mask": given} for name, given in masks.items()}
+        )
         asked |= {name: {"mask": masks["a mask of biases"], **fields} for name, fields in extras.items()}
         for name, fields in asked.items():
             attention = replace(calls[0].attention, **fields)

@@ -104,7 +104,7 @@ def _recorded(model: Any, ids: Tensor) -> dict[int, Activations]:
     cache = kvplugins.make_cache(model)
     recorder = _Recorder(cache)
     with mock.patch.object(cache, "update", recorder.update), recorder:
-        model(ids, past_key_values=cache, use_cache=True)
+        model(ids, cache=cache, use_cache=True)
     recorded = {}
     for index, (keys, values) in recorder.tokens.items():
         queries = recorder.queries.get(index)

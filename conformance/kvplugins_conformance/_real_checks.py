@@ -47,7 +47,7 @@ def _log_probabilities(subject: RealSubject, spec: str) -> Tensor:
     model, prompt = subject.model, _prompt(subject)
     cache = kvplugins.make_cache(model, spec)
     chunks = subject.ids[:, : prompt + _STEPS].split([prompt] + [1] * _STEPS, 1)
-    logits = [model(ids, past_key_values=cache, use_cache=True).logits[0, -1].float() for ids in chunks]
+    logits = [model(ids, cache=cache, use_cache=True).logits[0, -1].float() for ids in chunks]
     return torch.stack(logits).log_softmax(1)
 
 

@@ -121,6 +121,9 @@ class Subject:
     def config(self, kind: str, width: int = WIDTH, heads: int = HEADS) -> Any:
         return _config(kind, self._window, width, heads)
 
+    def sliding_config(self, window: int) -> Any:
+        return _config("sliding", window, WIDTH, HEADS)
+
     @property
     def is_calibrated(self) -> bool:
         """Then a cache serves only the heads and the head size that it was made for."""

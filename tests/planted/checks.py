@@ -1,0 +1,36 @@
+"""The check that catches each planted fault, and those that once failed a sound plugin."""
+
+CAUGHT_BY = {
+    "first_half_peak": "sizes.magnitudes",
+    "first_batch_floor": "codec.blocks",
+    "first_reseeding": "inputs.random_state",
+    "first_byte_positions": "boundary.long",
+    "first_rows_by_count": "attention.fused",
+    "first_scales_segment": "attention.fused",
+    "first_skip_if_plain": "attention.fused",
+    "first_first_of_row_zero": "attention.fused",
+    "first_mask_of_head_zero": "reset.stale",
+    "first_cap_before_scale": "sizes.heads",
+    "first_sink_per_tile": "attention.fused",
+    "first_eight_queries": "attention.fused",
+    "first_bias_dropped": "sizes.heads",
+    "first_short_window": "window.size",
+    "first_every_fourth_column": "independence.alone",
+    "first_mean_on_policy": "reset.stale",
+    "first_padded_mean": "sizes.rows",
+    "first_batch_threshold": "reset.stale",
+    "first_merges_padding": "reset.stale",
+    "first_noisy_later": "score.pure",
+    "first_centred": "reset.stale",
+    "first_weighs_in_place": "reset.stale",
+    "first_soft_ranks": "reset.stale",
+    "first_recycling": "reset.new_shape",
+    "first_small_in_memory": "placement.allocate",
+    "first_keeps_callers": "inputs.unchanged",
+    "first_same_count_select": "rows.select",
+    "first_past_unselected": "rows.recorded",
+    "first_still_recording": "reset.recording",
+    "first_stale_tail": "state.checkpoint",
+}
+
+ONCE_BLAMED_BY = {}
