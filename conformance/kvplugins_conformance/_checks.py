@@ -1,5 +1,6 @@
 """The named checks. Each yields the programs to run on one kind of model; the driver checks every step of them."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import SkipTest
@@ -247,8 +248,9 @@ def _independence_padding(subject: Subject, layers: list[Any]) -> Programs:
 
 @check("independence.caches")
 def _independence_caches(subject: Subject, layers: list[Any]) -> Programs:
-    """What a layer returns is right after later layers, and another cache, have been fed other tokens."""
+    """What a layer returns is right after later layers, and another cache or a copy, have been fed other tokens."""
     yield [("bystander",), ("update", subject.long), ("steps", 2), ("update", 3)]
+    yield [("update", subject.long), ("steps", 1), ("bystander",), ("steps", 3)]
 
 
 @check("independence.alone", skip="no layer chooses among exact tokens by a score or a selection")
@@ -354,6 +356,17 @@ def _state_copy(subject: Subject, layers: list[Any]) -> Programs:
     """`copy.deepcopy` gives an equal and independent cache, also while recording."""
     start = [("reset", 2), ("pad", 0, 2), ("copy",), ("update", subject.long), ("copy",), ("steps", 2)]
     yield [*start, ("record",), ("update", 3), ("copy",), ("crop", 2), ("steps", 1)]
+
+
+@check("state.pickle", skip="the policy cannot be pickled")
+def _state_pickle(subject: Subject, layers: list[Any]) -> Programs:
+    """A cache that can be pickled comes back equal, and continues."""
+    kind = next(kind for kind in subject.plans if list(subject.layers(kind)) == layers)
+    try:
+        pickle.dumps(subject.cache(kind))
+    except (pickle.PicklingError, AttributeError, TypeError):  # as for a local class, which fails aloud
+        return
+    yield [("reset", 2), ("pad", 0, 2), ("update", subject.long), ("pickle",), ("steps", 2)]
 
 
 @check("state.read")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import product
+from typing import Any, Literal
 from unittest import SkipTest
 
 import torch
@@ -17,9 +18,10 @@ from ._subject import HEADS, WIDTH, Subject, sealing
 from ._verdicts import expect, expect_close, random_state_kept
 
 _ROWS, _BLOCKS = 3, 5
+_ROLES: tuple[Literal["keys", "values"], ...] = ("keys", "values")
 
 
-def _samples(subject: Subject) -> Iterator[tuple[kvplugins.Codec, Tensor, kvplugins.Site]]:
+def _samples(subject: Subject, *dtypes: torch.dtype) -> Iterator[tuple[kvplugins.Codec, Tensor, kvplugins.Site]]:
     """Each codec with blocks of keys and of values, `[rows, heads, blocks, block_tokens, dim]`."""
     layers = {repr(layer.codec): layer for kind in subject.kinds() for layer in subject.layers(kind) if sealing(layer)}
     if not layers:
@@ -27,8 +29,8 @@ def _samples(subject: Subject) -> Iterator[tuple[kvplugins.Codec, Tensor, kvplug
     generator = torch.Generator().manual_seed(0)
     for layer in layers.values():
         size = layer.codec.block_tokens
-        for role in ("keys", "values"):
-            x = torch.randn(_ROWS, HEADS, _BLOCKS, size, WIDTH, generator=generator).to(subject.device)
+        for role, dtype in product(_ROLES, dtypes):
+            x = torch.randn(_ROWS, HEADS, _BLOCKS, size, WIDTH, generator=generator).to(subject.device, dtype)
             site = kvplugins.Site(role=role, layer=layer.layer, width=WIDTH, dtype=x.dtype)
             yield layer.codec, x, site
 
@@ -47,7 +49,7 @@ def _round_trip(codec: kvplugins.Codec, x: Tensor, site: kvplugins.Site) -> Tens
 @torch.no_grad()
 def _codec_blocks(subject: Subject) -> None:
     """A block does not depend on the blocks and rows sealed with it, and decodes alike in any run of them."""
-    for codec, x, site in _samples(subject):
+    for codec, x, site in _samples(subject, torch.float32):
         parts = _encoded(codec, x.clone(), site)
         together = codec.decode({name: part.clone() for name, part in parts.items()}, site).clone()
         for gain in (1e4, 1e-4):
@@ -55,6 +57,11 @@ def _codec_blocks(subject: Subject) -> None:
             beside_others[1, :, 2] = x[1, :, 2]
             found = _round_trip(codec, beside_others, site)[1, :, 2]
             expect_close(f"a block of {site.role}, sealed beside other blocks and rows", together[1, :, 2], found, 1e-5)
+        # Another shape may round a few numbers the other way, which is far less than the codec's whole error.
+        limit = float((together[2:] - x[2:]).norm()) / 2 + 1e-4
+        difference = float((_round_trip(codec, x[2:], site) - together[2:]).norm())
+        what = f"the last row's {site.role}, sealed alone"
+        expect(difference <= limit, what, f"a difference of at most {limit:.2g}", f"{difference:.3g}")
         rounding = 1e-4 if together.dtype == torch.float32 else 4e-2
         for rows, blocks in ((slice(1, 3), slice(1, 4)), (slice(2, 3), slice(4, 5)), (slice(None), slice(0, 2))):
             found = codec.decode({name: part[rows, :, blocks] for name, part in parts.items()}, site)
@@ -65,7 +72,7 @@ def _codec_blocks(subject: Subject) -> None:
 @torch.no_grad()
 def _codec_pure(subject: Subject) -> None:
     """A codec changes nothing that it is given, keeps nothing between calls, and leaves the global generator alone."""
-    for codec, x, site in _samples(subject):
+    for codec, x, site in _samples(subject, torch.float32, torch.bfloat16, torch.float16):
         with random_state_kept():
             given = x.clone()
             parts = _encoded(codec, given, site)
@@ -84,8 +91,10 @@ def _attending(subject: Subject, layers: list[Any]) -> Programs:
         prompt, steps = ("update", max(subject.long, 140)), [("mode", "attend"), ("steps", 1)]
         # Rows go on sharing their exact tokens until a short step is decoded, so the first ones here are longer.
         beams = [("select", 1, 1, 0), ("mode", "attend"), ("update", 37), ("select", 2, 0, 1), ("update", 9)]
-        yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *beams, *steps, ("update", 3)]
-        yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *steps, ("update", 3)]
+        swaps = [("select", 1, 2, 0), ("steps", 1), ("select", 1, 2, 0), ("steps", 1)]  # one seals no block
+        loud = [("gain", 20.0), ("update", 9), ("gain", 1.0)]
+        yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *beams, *steps, *swaps, ("update", 3)]
+        yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *loud, *beams, *steps]
 
 
 def _attention_fused(subject: Subject) -> None:

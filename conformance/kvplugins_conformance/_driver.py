@@ -1,6 +1,7 @@
 """Runs a program of operations on a cache and on the oracle, and compares them after each."""
 
 import copy
+import pickle
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -113,8 +114,8 @@ class Driver:
         self._twin = difference, self._new_cache()
 
     def bystander(self) -> None:
-        """Feed another cache other tokens, between each update and the look at what it returned."""
-        self._bystander = self._new_cache()
+        """Feed a deep copy other tokens, between each update and the look at what it returned."""
+        self._bystander = copy.deepcopy(self._cache) if self._oracle.length else self._new_cache()
 
     def steps(self, count: int) -> None:
         for _ in range(count):
@@ -204,7 +205,8 @@ class Driver:
     ) -> None:
         if answer.kv and type(answer.kv[0]) is not torch.Tensor:
             mask = mask_of(self._oracle.rows, new)
-            answered = check_attention(layer, answer, mask, real_columns, self._format.of_layer(layer))
+            loudest = max([1.0, *(token.gain for token in self._oracle.rows[0] if token.real)])
+            answered = check_attention(layer, answer, mask, real_columns, self._format.of_layer(layer), loudest)
             if answered:
                 self.asked_codecs.add(type(layer.codec))
             if any(answered):
@@ -297,6 +299,12 @@ class Driver:
         self._cache = copy.deepcopy(original)
         self._disturb(original)
         self._expect_state(before, "of a copy, after the original changed")
+
+    def pickle(self) -> None:
+        """Go on with a cache that went through pickle."""
+        before = self._state()
+        self._cache = pickle.loads(pickle.dumps(self._cache))
+        self._expect_state(before, "after pickling")
 
     def reload(self) -> None:
         """Go on with a new cache that was given the state, after doing other things to the original."""

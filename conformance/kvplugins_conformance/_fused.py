@@ -72,11 +72,13 @@ def calls_of_attend(codec: kvplugins.Codec) -> Iterator[list[Call]]:
         yield calls
 
 
-def check_attention(layer: Any, answer: Answer, mask: Tensor, real_columns: Tensor | None, form: Format) -> list[bool]:
+def check_attention(
+    layer: Any, answer: Answer, mask: Tensor, real_columns: Tensor | None, form: Format, loudest: float
+) -> list[bool]:
     """Attention on what an update returned must equal attention on plain copies of it.
 
-    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. Returns, for each
-    time that the codec was asked, whether it answered.
+    Under a score, `real_columns` is False where a head has filler, which any mask has to hide. `loudest` is the
+    largest gain of a token. Returns, for each time that the codec was asked, whether it answered.
     """
     assert answer.kv is not None
     if not has_attend(layer):
@@ -85,9 +87,10 @@ def check_attention(layer: Any, answer: Answer, mask: Tensor, real_columns: Tens
     generator = torch.Generator().manual_seed(answer.span[0])
     shape = (len(keys), form.query_heads, answer.inputs[0].shape[2], form.key_dim)
     query = torch.randn(shape, generator=generator) * min((32 / form.key_dim) ** 0.5, 1)  # as models scale their scores
-    size = 1.0
     if form.activations:
         query, size = query / float(form.activations.keys.float().std()), float(form.activations.values.abs().max())
+    else:
+        query, size = query / loudest, loudest
     query = query.to(keys)
     tolerance = size * (1e-3 if keys.dtype == torch.float32 else 8e-2)
     if layer.tolerance and keys.dtype == torch.float32:  # each channel adds the rounding of 16 bits

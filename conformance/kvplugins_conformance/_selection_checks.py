@@ -1,6 +1,7 @@
 """The checks of a `Selection`. All but the first call its two methods directly."""
 
 from collections.abc import Iterator
+from itertools import product
 from unittest import SkipTest
 
 import torch
@@ -25,11 +26,11 @@ def _served(subject: Subject) -> dict[str, kvplugins.Selection]:
 
 def _samples(subject: Subject) -> Iterator[tuple[kvplugins.Selection, Tensor, Tensor]]:
     """Selections with keys and a query. Rows and blocks differ in size, so that a statistic over them shows."""
-    for selection in _served(subject).values():
+    for selection, group in product(_served(subject).values(), (QUERY_HEADS // HEADS, 1)):
         generator = torch.Generator().manual_seed(0)
         keys = torch.randn(_ROWS, HEADS, _BLOCKS, selection.block_tokens, _DIM, generator=generator)
         keys *= 0.5 + torch.rand(_ROWS, 1, _BLOCKS, 1, 1, generator=generator)
-        query = torch.randn(_ROWS, HEADS, QUERY_HEADS // HEADS, _DIM, generator=generator)
+        query = torch.randn(_ROWS, HEADS, group, _DIM, generator=generator)
         yield selection, keys.to(subject.device), query.to(subject.device)
 
 

@@ -5,9 +5,9 @@ Each set has the dicts `FAULTS` and `SOUND`, from a name to a policy and a spec 
 
 import kvplugins
 
-from . import first
+from . import first, second
 
-SETS = {"first": first}
+SETS = {"first": first, "second": second}
 
 
 @kvplugins.hookimpl
