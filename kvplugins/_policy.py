@@ -112,6 +112,11 @@ class Attention:
     """Each scaled score becomes `softcap * tanh(score / softcap)`, before the mask."""
     sink_logits: Tensor | None = None
     """Learned sinks: one more score in each softmax, with no value. Broadcasts to `[batch, query heads, queries]`."""
+    filled: Tensor | None = None
+    """Under `static` on an accelerator: int64 `[2]` there, the joined blocks and the tail's tokens that are in use.
+
+    The mask hides all later ones, so this only saves a kernel the reading. Looking at it on the host would wait.
+    """
 
 
 class Codec(Policy, ABC):

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._storage.encoder import Origins
 from .._storage.entries import take
 from .._storage.holes import Layout, counted_from_the_end, right_aligned
-from .._storage.store import Origins, Store
+from .._storage.store import Store
 
 
 def compact(store: Store, stays: Tensor, origins: Origins, equal_tails: bool) -> Layout:

@@ -13,6 +13,7 @@ from .._policy import Retention, Window
 from .chain import Chain
 from .choices import Choices
 from .coding import sealable_blocks
+from .encoder import Origins
 from .entries import KEYS, VALUES, Entries
 from .first import FirstTokens, first_count
 from .keepers import keeper_for
@@ -21,7 +22,7 @@ from .padding import Padding
 from .piece import Piece, without
 from .scores import score_tokens
 from .snapshot import Snapshot
-from .store import Origins, Store
+from .store import Store
 
 
 class Marks(NamedTuple):

@@ -9,11 +9,11 @@ from torch import Tensor
 from .._policy import Codec
 from . import coding
 from .chosen import Chosen
+from .encoder import Sites
 from .entries import KEYS, VALUES, Entries, of_role, with_rows
 from .first import FirstTokens, overlaid
 from .padding import Padding
 from .piece import Piece
-from .store import Sites
 
 Role = Literal["keys", "values"]
 

@@ -2,42 +2,18 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .._policy import Site
 from . import coding
 from .buffer import Buffer, Home
 from .chain import Chain
 from .choices import Choices
-from .entries import KEYS, VALUES, Entries, concatenated, count_of, its_heads, named, take, tracks_gradients
+from .encoder import Encoder, Origins, Sites
+from .entries import KEYS, VALUES, Entries, concatenated, its_heads, take, tracks_gradients
 from .piece import without
-
-_SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory after a long prefill
-
-
-class Sites(NamedTuple):
-    keys: Site
-    values: Site
-    heads: int
-
-
-class Origins(NamedTuple):
-    """What is known of tokens that are about to be encoded. Each is `[batch or 1, heads or 1, tokens]`."""
-
-    usable: Tensor | None = None
-    """False for those that must not shape the encoding. None if there are none."""
-    positions: Tensor | None = None
-    """Those that the model gave them, if the codec needs any."""
-
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Origins":
-        return Origins(*(None if x is None else change(x) for x in self))
-
-    def narrowed(self, start: int, length: int) -> "Origins":
-        return self.mapped(lambda x: x[:, :, start : start + length])
 
 
 class Store:
@@ -59,7 +35,7 @@ class Store:
         block = tokens
         if codec:  # one block of ones shows the shapes that the codec makes
             ones = {name: x.new_ones((*x.shape[:2], self.block_tokens, x.shape[3])) for name, x in tokens.items()}
-            block = self._encode(ones, Origins())
+            block = self._encoder.encode(ones, Origins())
         home = Home(
             device=keys.device, placement=placement, layer_index=layer.index, tokens_per_entry=self.block_tokens
         )
@@ -98,10 +74,8 @@ class Store:
         oldest = without(self.exact.on_device(), back=self.exact.length - count * size)
         tokens = concatenated([piece.entries for piece in oldest])
         self.sealed.reserve(count)
-        step = max(_SLAB_ELEMENTS // max(*(x[:, :, :size].numel() for x in tokens.values()), 1), 1) * size
-        for start in range(0, count * size, step):
-            slab = {name: x[:, :, start : start + step] for name, x in tokens.items()}
-            self.sealed.append(self._encode(slab, origins.narrowed(start, count_of(slab))))
+        for blocks in self._encoder.slabs(tokens, origins):
+            self.sealed.append(blocks)
         self.exact.drop(front=count * size)
 
     def drop_oldest(self, tokens: int) -> None:
@@ -130,12 +104,13 @@ class Store:
         if sealed := self.blocks * self.block_tokens:
             if tracks_gradients(after):
                 self._warn_about_gradients()
-            fresh = self._encode({name: x[:, :, :sealed] for name, x in after.items()}, origins.narrowed(0, sealed))
+            oldest = {name: x[:, :, :sealed] for name, x in after.items()}
+            fresh = self._encoder.encode(oldest, origins.narrowed(0, sealed))
             kept = {}
             for name, old in self.sealed.read().items():
                 tokens = KEYS if name.startswith("keys.") else VALUES
                 differs = after[tokens][:, :, :sealed] != before[tokens][:, :, :sealed]
-                is_changed = its_heads(self._in_blocks(differs).any(4).any(3), name, old)
+                is_changed = its_heads(self._encoder.in_blocks(differs).any(4).any(3), name, old)
                 kept[name] = fresh[name].where(is_changed.view(*is_changed.shape, *[1] * (old.ndim - 3)), old)
             self.sealed.replace(kept)
         self.exact.replace({name: x[:, :, sealed:] for name, x in after.items()})
@@ -148,17 +123,7 @@ class Store:
                 stacklevel=1,
             )
 
-    def _in_blocks(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (x.shape[2] // self.block_tokens, self.block_tokens))
-
-    def _encode(self, tokens: Entries, origins: Origins) -> Entries:
-        """Tokens that fill whole blocks."""
+    @property
+    def _encoder(self) -> Encoder:
         assert self.codec is not None
-        blocks = {name: self._in_blocks(x.detach()) for name, x in tokens.items()}
-        usable, positions = origins.mapped(self._in_blocks)
-        if usable is not None:
-            blocks = {name: coding.filled_in(x, usable) for name, x in blocks.items()}
-            positions = None if positions is None else positions.where(usable, -1)
-        keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys, positions)
-        values = coding.encode(self.codec, blocks[VALUES], self.sites.values, positions)
-        return named("keys", keys) | named("values", values)
+        return Encoder(self.codec, self.sites)

@@ -30,7 +30,7 @@ class Exact(kvplugins.Codec):
         return kernels.attend(attention, None)
 
     def understands(self, layer: kvplugins.Layer) -> Collection[str]:
-        return kernels.understands(layer)
+        return kernels.understands(layer, has_blocks=False)
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
         return kernels.obstacle(layer, None)

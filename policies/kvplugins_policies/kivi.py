@@ -68,7 +68,7 @@ class Kivi(kvplugins.Codec):
         return kernels.attend(attention, self._packing)
 
     def understands(self, layer: kvplugins.Layer) -> Collection[str]:
-        return kernels.understands(layer)
+        return kernels.understands(layer, has_blocks=True)
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
         return kernels.obstacle(layer, self._packing)

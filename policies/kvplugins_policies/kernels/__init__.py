@@ -1,6 +1,7 @@
 """Chooses between the C kernel, the Triton kernel and the torch reference."""
 
 import os
+from collections.abc import Collection
 from importlib.util import find_spec
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, cpu, fitting, gpu, reference, tiled
-from .layout import Packing, has_blocks
+from . import abi, cpu, fitting, gpu, gpu_encoding, reference, tiled
+from .layout import Packing
 from .reference import dequantize
 from .transform import Coder, Transform
 
@@ -29,25 +30,28 @@ def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) 
     """Fused attention, or None where torch should do it. `packing` describes the sealed blocks, if there can be any."""
     if attention.query.is_cpu and _enabled() and cpu.is_faster(attention):
         return cpu.attend(attention, packing)
-    if isinstance(packing, Transform):
-        is_step = attention.query.shape[2] <= tiled.MAX_QUERIES and attention.query.dtype in abi.FORMATS
-        return tiled.attend(attention, packing) if is_step and has_blocks(attention) else None
-    if attention.query.is_cuda and _enabled() and packing and attention.keys.blocks:
-        return gpu.attend(attention, packing)
-    return None
+    if attention.query.is_cuda and _enabled() and (output := gpu.attend(attention, packing)) is not None:
+        return output
+    return tiled.attend(attention, packing) if tiled.serves(attention, packing) else None
 
 
-def understands(layer: kvplugins.Layer) -> tuple[str, ...]:
-    """The optional fields of a call that `attend` reads on this layer. Only the C kernel reads any."""
-    if layer.device == "cpu" and layer.dtype in abi.FORMATS and _enabled() and cpu.library():
+def understands(layer: kvplugins.Layer, has_blocks: bool) -> Collection[str]:
+    """The optional fields of a call that `attend` reads on this layer, for a codec with sealed blocks or without."""
+    if layer.dtype not in abi.FORMATS:
+        return ()
+    if _enabled() and layer.device == "cpu" and cpu.library():
         return ("segments", "starts", "softcap", "sink_logits")
-    return ()
+    if _enabled() and layer.device == "cuda" and (fields := gpu.understands(layer, has_blocks)):
+        return fields
+    return tiled.UNDERSTANDS if has_blocks else ()
 
 
 def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     """Quantize `[..., depth, lanes]` in groups of lanes. See `layout`."""
     if x.is_cpu and cpu.library() and _enabled():
         return cpu.quantize(x, bits, group_size)
+    if x.is_cuda and _enabled() and (parts := gpu_encoding.quantize(x, bits, group_size)):
+        return parts
     return reference.quantize(x, bits, group_size)
 
 
@@ -55,6 +59,8 @@ def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, T
     """See `fitting.fit`."""
     if coordinates.is_cpu and cpu.library() and _enabled():
         return cpu.fit(coordinates, is_usable, coder)
+    if coordinates.is_cuda and _enabled() and (fitted := gpu_encoding.fit(coordinates, is_usable, coder)):
+        return fitted
     return fitting.fit(coordinates, is_usable, coder)
 
 

@@ -13,13 +13,16 @@ import kvplugins
 from . import reference
 from .abi import FORMATS
 from .layout import Packing
+from .transform import Transform
 
 MAX_DIM = 256
 MAX_GROUP_SIZE = 128
 
 
-def attend(call: kvplugins.Attention, packing: Packing) -> Tensor | None:
+def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor | None:
     """Fused attention, or None if the kernel does not cover this call or failed its check."""
+    if not (isinstance(packing, Packing) and call.keys.blocks):
+        return None
     if call.segments or call.softcap is not None or call.sink_logits is not None:
         return None
     query, keys, values = call.query, call.keys, call.values
@@ -29,6 +32,10 @@ def attend(call: kvplugins.Attention, packing: Packing) -> Tensor | None:
     if not is_trusted(query.device, packing, dims, query.dtype):
         return None
     return import_module(".triton_kernel", __package__).attend(call, packing)
+
+
+def understands(layer: kvplugins.Layer, has_blocks: bool) -> tuple[str, ...]:
+    return ()
 
 
 def obstacle(layer: kvplugins.Layer, packing: Packing) -> str | None:

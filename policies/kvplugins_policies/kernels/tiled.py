@@ -8,15 +8,23 @@ from torch import Tensor
 import kvplugins
 
 from . import reference, transform
-from .layout import checked_form
+from .abi import FORMATS
+from .layout import Packing, checked_form, has_blocks
 from .transform import Coder, Transform
 
 MAX_QUERIES = 8
 """The scores of more would take as much memory as the decoded layer does."""
+UNDERSTANDS: tuple[str, ...] = ()
 
 
-def attend(call: kvplugins.Attention, packing: Transform) -> Tensor:
+def serves(call: kvplugins.Attention, packing: Packing | Transform | None) -> bool:
+    is_step = call.query.shape[2] <= MAX_QUERIES and call.query.dtype in FORMATS
+    return isinstance(packing, Transform) and is_step and has_blocks(call)
+
+
+def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor:
     """`reference.attend`. The scores of all columns are held at once, since a step has few queries."""
+    assert isinstance(packing, Transform)
     form = checked_form(call, packing)
     batch, query_heads, queries, _ = call.query.shape
     with torch.autocast(call.query.device.type, enabled=False):
