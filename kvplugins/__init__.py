@@ -6,6 +6,7 @@ After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
 from ._architecture import Adapter, Architecture, Carrier, Layer
 from ._calibratable import Calibratable, Sample
 from ._errors import KVPluginsError
+from ._fixed.part import FixedKV
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
 from ._policy import (
     Attention,
@@ -42,6 +43,7 @@ __all__ = [
     "Calibratable",
     "Carrier",
     "Codec",
+    "FixedKV",
     "IndexPart",
     "IndexUpdate",
     "KVPart",

@@ -209,7 +209,11 @@ def _slots(policy: Policy, layer: Layer) -> list[str]:
     """The choices that `policy` makes on `layer`."""
     parts = layer.parts or ()
     if isinstance(policy, PartPolicy):
-        return [] if policy.part not in parts else ["kv", *_ENGINE_CHOICES] if policy.part == "kv" else [policy.part]
+        if policy.part not in parts:
+            return []
+        if policy.part != "kv":
+            return [policy.part]
+        return ["kv", *(slot for slot in _ENGINE_CHOICES if slot != "codec" or not _takes_codec(policy))]
     if not isinstance(policy, Codec | Window | Retention | Selection | Placement):
         raise KVPluginsError(
             f"{type(policy).__name__} sets nothing. Derive it from Codec, Score, Selection, Placement or PartPolicy, "
@@ -222,6 +226,16 @@ def _slots(policy: Policy, layer: Layer) -> list[str]:
     selects = isinstance(policy, Selection) and layer.can_evict and layer.window is None
     sets = (isinstance(policy, Codec), retains, selects, isinstance(policy, Placement))
     return [slot for slot, is_set in zip(_ENGINE_CHOICES, sets) if is_set and "kv" in parts]
+
+
+def _takes_codec(policy: PartPolicy) -> bool:
+    """A `with_codec` that was written for a base class's `build` does not count."""
+    for cls in type(policy).__mro__:
+        if "with_codec" in vars(cls):
+            return cls is not PartPolicy
+        if "build" in vars(cls):
+            break
+    return False
 
 
 def _plan_layer(
@@ -267,7 +281,11 @@ def _plan_layer(
     parts = tuple(choice.policy for choice in choices if isinstance(choice.policy, PartPolicy))
     engine = {} if "kv" in chosen else {slot: chosen[slot].policy for slot in _ENGINE_CHOICES if slot in chosen}
     if "kv" in chosen:
-        engine["retention"] = chosen["kv"].policy.keeps(layer)
+        whole = chosen["kv"].policy
+        engine["retention"] = whole.keeps(layer)
+        if _takes_codec(whole):
+            engine["codec"] = chosen["codec"].policy
+            parts = tuple(part.with_codec(engine["codec"]) if part is whole else part for part in parts)
     labels = dict.fromkeys(choice.label for choice in choices if choice.label != "auto")
     plan = LayerPlan(layer=layer, policy="+".join(labels) or "none", parts=parts, **engine)
     check_layer(plan, {slot: choice.label for slot, choice in chosen.items()})

@@ -289,6 +289,10 @@ class PartPolicy(Policy, ABC):
     def build(self, layer: Layer) -> Part:
         """Make an empty `KVPart`, `IndexPart` or `StatePart`, according to `part`."""
 
+    def with_codec(self, codec: Codec) -> "PartPolicy":
+        """This policy for a key/value part that stores and attends by `codec`. Overriding it lets `+` add one."""
+        return self
+
     def keeps(self, layer: Layer) -> Window:
         """Which tokens a key/value part returns. By default, all."""
         return Window()

@@ -98,11 +98,11 @@ class CountsHeldTokensAsSeen(Windowed):
 @caught_by("mask.overflow")
 class CountsAnOverflow(StaticKV):
     def mask_span(self, tokens):
-        return self._room, 0
+        return self.max_length, 0
 
     def update(self, keys, values):
         if self.seen and self.seen + keys.shape[2] > self.max_length:
-            self._seen.add(keys.shape[2])
+            self._buffers.seen.set(self.seen + keys.shape[2])
         return super().update(keys, values)
 
 

@@ -6,6 +6,7 @@ from torch._dynamo.testing import CompileCounter
 from transformers.integrations import flash_attention
 
 import kvplugins
+from kvplugins_conformance._storages import storages
 from models import SMALL_KIVI, build, close, config, generate, layers_config, left_padded, tiny, tokens
 from test_attention import plain_flash
 
@@ -64,7 +65,7 @@ def test_addresses_survive_steps_beams_and_a_reset(name):
         for length in (5, 1, 9, 1):
             model(tokens(length, rows=2), cache=cache)
             cache.reorder_cache(torch.tensor([1, 0]))
-            addresses.append([x.data_ptr() for _, part in cache.named_parts() for x in part.state().values() if x.ndim])
+            addresses.append([x for _, part in cache.named_parts() for x in storages(part)])
     assert all(found == addresses[0] for found in addresses)
 
 

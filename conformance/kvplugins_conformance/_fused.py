@@ -109,7 +109,8 @@ def check_attention(
             growth = scale / _SCALE if layer.tolerance else 1
             expect_close(f"attention with {name}", truth.nan_to_num(), found, tolerance * growth)
     answered = [call.is_answered for call in calls]
-    if calls:
+    is_reordered = any(part.compileable and part.part == "kv" for part in layer.parts)  # its columns, in rings
+    if calls and not is_reordered:
         # The host asks no more in a step once the codec has declined, but a model may begin with any of these.
         extras = _with_all_it_understands(understood(layer), query, generator)
         asked: dict[str, dict[str, Any]] = (

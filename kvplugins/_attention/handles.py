@@ -6,7 +6,7 @@ grouped-query attention. Anything else decodes them first, so every model stays 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from torch.utils._pytree import tree_map_only
 from .._storage.snapshot import Role
 from .step import Step
 
+if TYPE_CHECKING:
+    from .._fixed.step import FixedStep
+
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _ALL = slice(None)
 
@@ -22,14 +25,14 @@ _ALL = slice(None)
 class Handle(Tensor):
     """The keys or the values of a step."""
 
-    _step: Step
+    _step: "Step | FixedStep"
     _role: Role
 
     def plain(self) -> Tensor:
         return self._step.decoded(self._role)
 
     @property
-    def step(self) -> Step:
+    def step(self) -> "Step | FixedStep":
         return self._step
 
     def on(self, step: Step) -> "Handle":
@@ -57,7 +60,7 @@ class Lazy(Handle):
     """Stored tokens of the same role, which have the heads, the dtype and the device."""
 
     @staticmethod
-    def __new__(cls: Any, step: Step, role: Role, like: Tensor, size: tuple[int, ...]) -> "Lazy":
+    def __new__(cls: Any, step: "Step | FixedStep", role: Role, like: Tensor, size: tuple[int, ...]) -> "Lazy":
         self: Any = Tensor._make_wrapper_subclass(cls, size, dtype=like.dtype, device=like.device)
         self._step, self._role, self._like, self._size = step, role, like, torch.Size(size)
         return self
@@ -133,7 +136,7 @@ _METADATA = {
 }
 
 
-def step_behind(query: Any, key: Any, value: Any) -> Step | None:
+def step_behind(query: Any, key: Any, value: Any) -> "Step | FixedStep | None":
     """The step whose keys and values these are, if they are handles and the query fits them."""
     if not (isinstance(key, Handle) and isinstance(value, Handle)):
         return None

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 Listener = Callable[[Asked], None]
 
 
+def under_autocast(output: Tensor) -> Tensor:
+    """A codec's output in the dtype that torch's own attention and products would give."""
+    device = output.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and output.dtype != torch.float64:
+        return output.to(torch.get_autocast_dtype(device))
+    return output
+
+
 @dataclass(slots=True, kw_only=True)
 class Step:
     snapshot: Snapshot
@@ -94,9 +102,8 @@ class Step:
         )
         if output is None:
             self.offered = False
-        elif torch.is_autocast_enabled(device := query.device.type) and output.dtype != torch.float64:
-            return output.to(torch.get_autocast_dtype(device))  # as torch's own attention and products give it
-        return output
+            return None
+        return under_autocast(output)
 
     def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:
         """No joined blocks; all pieces but the last as segments; and that as the tail."""

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .._errors import KVPluginsError
+from .._fixed.part import FixedKV
 from .._parts import KVPart
 from .._storage.engine import Engine
 
@@ -28,6 +29,9 @@ def assign(part: KVPart, new: Pair) -> None:
         return
     if is_edit and keeps_its_padding and isinstance(part, Engine):
         part.overwrite(*new)
+        return
+    if is_edit and isinstance(part, FixedKV):
+        part._overwrite(*new)
         return
     if (limit := part.max_length) is not None and new[0].shape[2] > limit:
         raise KVPluginsError(f"{new[0].shape[2]} tokens do not fit max_length={limit}. Raise max_length.")
@@ -86,6 +90,9 @@ def _real_tokens(part: KVPart, unchanged: Tensor | None, new: Pair) -> tuple[Ten
 def _overwrite(part: KVPart, old: Pair, new: Pair) -> None:
     if isinstance(part, Engine):
         part.overwrite(*new)
+        return
+    if isinstance(part, FixedKV):
+        part._overwrite(*new)
         return
     if any(a.data_ptr() != b.data_ptr() for a, b in zip(old, part.read() or old)):
         raise KVPluginsError(f"{type(part).__name__} cannot be edited once it has evicted tokens. Use 'sliding'.")

@@ -119,9 +119,15 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Record:
 
 def check_coding(record: Record, layer: Layer, codec: Codec | None) -> None:
     """Raise a `ValueError` unless `codec`, which seals, would read the record's blocks as they were meant."""
-    if record.calibration != calibration_mark(codec):
+    check_marks(record.calibration, record.frequencies, len(record.exact[KEYS]), layer, codec)
+
+
+def check_marks(
+    calibration: int | None, frequencies: Tensor | None, rows: int, layer: Layer, codec: Codec | None
+) -> None:
+    if calibration != calibration_mark(codec):
         raise ValueError("it was made with another calibration")
-    theirs, ours = record.frequencies, frequencies_of(layer, codec, len(record.exact[KEYS]))
+    theirs, ours = frequencies, frequencies_of(layer, codec, rows)
     if theirs is None and ours is None:
         return
     if (

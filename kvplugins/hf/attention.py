@@ -12,7 +12,8 @@ from .._attention import masks
 from .._attention.handles import Handle, step_behind
 from .._attention.step import Step
 from .._errors import KVPluginsError
-from .dialects import SDPA, UNKNOWN, Call, Dialect, dialect_of
+from .._fixed.step import MARK, FixedStep
+from .dialects import SDPA, UNKNOWN, Call, Dialect, dialect_in_graph, dialect_of
 
 Function = Callable[..., Any]
 
@@ -21,11 +22,11 @@ def serve_attention(get_interface: Function) -> Function:
     """Put `_attend` before whichever attention function a model asks for."""
 
     @wraps(get_interface)
-    def wrapper(*args: Any, **kwargs: Any) -> Function:
+    def wrapper(*args: Any, **kwargs: Any) -> Function | None:
         function = get_interface(*args, **kwargs)
-        if function is None or torch.compiler.is_compiling():  # no handle enters a graph
-            return function
-        return partial(_attend, function)
+        if function is None:
+            return None
+        return partial(_attend_in_graph if torch.compiler.is_compiling() else _attend, function)
 
     return wrapper
 
@@ -39,6 +40,9 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
     module, query, key, value, *rest = args
     mask = rest[0] if rest else options.pop("attention_mask", None)
     dialect = dialect_of(function) or UNKNOWN
+    if isinstance(step, FixedStep):
+        call = Call(function, module, query, key, value, mask, options)
+        return _attend_by_codec(step, dialect, call) or _run_own_function(dialect, call)
     if step.selector:
         step = step.narrowed(query)
         key, value = key.on(step), value.on(step)
@@ -49,6 +53,16 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
     return result
 
 
+def _attend_in_graph(function: Function, /, *args: Any, **options: Any) -> Any:
+    """No handle enters a graph, but the keys of a fixed-shape layer carry their step."""
+    step, values = getattr(args[2], MARK, (None, None)) if len(args) == 5 else (None, None)
+    if step is None or values is not args[3]:
+        return function(*args, **options)
+    call = Call(function, args[0], args[1], args[2], args[3], args[4], options)
+    dialect = dialect_in_graph(function)
+    return (dialect and _attend_by_codec(step, dialect, call)) or function(*args, **options)
+
+
 def _attend_to_held_tokens(step: Step, dialect: Dialect, call: Call) -> Any:
     snapshot, query = step.snapshot, call.query
     if not snapshot.is_whole:
@@ -57,9 +71,13 @@ def _attend_to_held_tokens(step: Step, dialect: Dialect, call: Call) -> Any:
             call.options["position_bias"] = masks.for_layer(bias, snapshot, query.shape[1])
         if snapshot.has_columns_to_hide:
             return _attend_without_holes(step, dialect, call)
-    if step.offered and (request := dialect.read(call)) and (output := step.attend(query, *request)) is not None:
-        return output.transpose(1, 2).contiguous(), None
-    return _run_own_function(dialect, call)
+    return (step.offered and _attend_by_codec(step, dialect, call)) or _run_own_function(dialect, call)
+
+
+def _attend_by_codec(step: Step | FixedStep, dialect: Dialect, call: Call) -> tuple[Tensor, None] | None:
+    request = dialect.read(call)
+    output = None if request is None else step.attend(call.query, *request)
+    return None if output is None else (output.transpose(1, 2).contiguous(), None)
 
 
 def _attend_without_holes(step: Step, dialect: Dialect, call: Call) -> Any:

@@ -9,7 +9,9 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from .._architecture import PartName
 from .._attention.handles import Handle
+from .._attention.step import Step
 from .._errors import KVPluginsError
+from .._fixed.part import FixedKV
 from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
@@ -42,6 +44,8 @@ class PluginCache(LayerStack, DynamicCache):
         if key_states is None and value_states is None:  # how a layer that shares another's cache passes
             return key_states, value_states
         kv = self._part(layer_idx, "kv")
+        if self._tables and isinstance(kv, FixedKV):
+            self._tables.mark(kv, key_states.shape[0], key_states.shape[2])
         if not torch.compiler.is_compiling():
             update = self._update_placed if self._placed else self._update
             return update(kv, key_states, value_states, layer_idx)
@@ -67,8 +71,9 @@ class PluginCache(LayerStack, DynamicCache):
             kv.mark_prompt_end(self.prompt_end, self.scores_whole_prompts)
         result = layer.update(keys, values)
         if self._shares_budgets:
-            if isinstance(result[0], Handle) and result[0].step.listeners:
-                result[0].step.listeners.append(lambda asked: self._share_if_due(kv))
+            step = result[0].step if isinstance(result[0], Handle) else None
+            if isinstance(step, Step) and step.listeners:
+                step.listeners.append(lambda asked: self._share_if_due(kv))
             else:
                 self._share_if_due(kv)
         return result
@@ -94,7 +99,7 @@ class PluginCache(LayerStack, DynamicCache):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         keys, values = self.update(keys, values, index)
-        step = keys.step if isinstance(keys, Handle) else None
+        step = keys.step if isinstance(keys, Handle) and isinstance(keys.step, Step) else None
         if self._wider_masks or (step and (step.snapshot.has_columns_to_hide or step.listeners)):
             raise KVPluginsError(
                 "Under torch.compile the host cannot see queries or make a mask for each layer, which this plan needs. "

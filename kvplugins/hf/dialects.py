@@ -157,6 +157,12 @@ def dialect_of(function: object) -> Dialect | None:
     return _EAGER if eager.is_stock(function) else None
 
 
+def dialect_in_graph(function: object) -> Dialect | None:
+    """Likewise, among those whose masks a compiler can follow."""
+    dialect = dialect_of(function)
+    return dialect if dialect is SDPA or dialect is _EAGER else None
+
+
 def _is_4d(mask: object) -> bool:
     """Whether it is no mask, or an ordinary one."""
     return mask is None or (type(mask) is Tensor and mask.ndim == 4)

@@ -15,6 +15,7 @@ _collector = compat.output_collector()
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
+@torch.compiler.assume_constant_result
 def is_stock(function: Any) -> bool:
     """Whether this is the eager attention of one of transformers' model files, and not a wrapper or a patch."""
     code = getattr(function, "__code__", None)
@@ -36,10 +37,13 @@ def keeps_requests_to_itself(forward: Callable[..., Any]) -> bool:
 
 def weights_are_wanted(module: torch.nn.Module) -> bool:
     """Whether anyone will look at the attention weights, which eager attention always returns and a kernel never."""
-    if any("attentions" in name for name in _collector.get() or ()) or keeps_requests_to_itself(type(module).forward):
-        return True
+    return any("attentions" in name for name in _collector.get() or ()) or _shows_its_weights(module)
+
+
+@torch.compiler.assume_constant_result
+def _shows_its_weights(module: torch.nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
-    return not all(map(compat.is_collecting_hook, hooks))
+    return keeps_requests_to_itself(type(module).forward) or not all(map(compat.is_collecting_hook, hooks))
 
 
 def sink_logits(options: dict[str, Any]) -> Tensor | None:
@@ -54,28 +58,51 @@ def is_ordinary(
     function: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> bool:
     """Whether the function computes what we take its arguments to mean. A small trial shows that, once for a kind."""
-    kind = (function, type(module), *(name for name, given in options.items() if given is not None))
+    given = {name: x for name, x in options.items() if x is not None}
+    numbers = {name: x for name, x in given.items() if isinstance(x, bool | int | float)}
+    others = tuple(name for name in given if name not in numbers)
+    shape = int(query.shape[1]), int(key.shape[1]), int(query.shape[3]), int(value.shape[3])
+    return _is_ordinary(function, module, shape, query.device, numbers, others, given.get("s_aux"))
+
+
+@torch.compiler.assume_constant_result  # so it takes nothing that a graph computes
+def _is_ordinary(
+    function: Callable[..., Any],
+    module: Any,
+    shape: tuple[int, int, int, int],
+    device: torch.device,
+    numbers: dict[str, Any],
+    others: tuple[str, ...],
+    learned_sinks: Tensor | None,
+) -> bool:
+    kind = (function, type(module), *numbers, *others)
     if kind not in _verdicts:
+        options = numbers | ({} if learned_sinks is None else {"s_aux": learned_sinks})
         try:
-            with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
-                _verdicts[kind] = _passes_a_trial(function, module, query, key, value, dict(options))
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                _verdicts[kind] = _passes_a_trial(function, module, shape, device, options, {*numbers, *others})
         except (RuntimeError, TypeError, ValueError):  # it cannot take the trial, so it runs itself
             _verdicts[kind] = False
     return _verdicts[kind]
 
 
 def _passes_a_trial(
-    function: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    function: Callable[..., Any],
+    module: Any,
+    shape: tuple[int, int, int, int],
+    device: torch.device,
+    options: dict[str, Any],
+    given: set[str],
 ) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def random(heads: int, *sizes: int) -> Tensor:
-        return torch.randn(1, heads, *sizes, generator=generator, dtype=torch.float32, device="cpu").to(query.device)
+        return torch.randn(1, heads, *sizes, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    query_heads, heads, dim = query.shape[1], key.shape[1], query.shape[3]
+    query_heads, heads, dim, value_dim = shape
     scale = options.get("scaling") or dim**-0.5
     queries = random(query_heads, _PROBE_QUERIES, dim) * (2 / (scale * dim**0.5))  # scores of about 2
-    keys, values = random(heads, _PROBE_TOKENS, dim), random(heads, _PROBE_TOKENS, value.shape[3])
+    keys, values = random(heads, _PROBE_TOKENS, dim), random(heads, _PROBE_TOKENS, value_dim)
     mask = random(1, _PROBE_QUERIES, _PROBE_TOKENS)
     stand_ins = {  # values with which each option shows at this size
         "softcap": 1.5,
@@ -83,7 +110,7 @@ def _passes_a_trial(
         "position_bias": random(query_heads, _PROBE_QUERIES, _PROBE_TOKENS),
         "sinks": random(query_heads, _PROBE_QUERIES, 1),
     }
-    options |= {name: stand_in for name, stand_in in stand_ins.items() if options.get(name) is not None}
+    options |= {name: stand_in for name, stand_in in stand_ins.items() if name in given}
     found = function(module, queries, keys, values, mask, **options)[0].transpose(1, 2)
 
     keys, values = (x.repeat_interleave(query_heads // heads, 1) for x in (keys, values))

@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerM
 
 from .._architecture import PartName
 from .._attention.handles import Handle
-from .._attention.step import Listener
+from .._attention.step import Listener, Step
 from .._errors import KVPluginsError
 from .._eviction.queries import Asked
 from .._plan import LayerPlan
@@ -87,7 +87,7 @@ class PluginLayer(EditableTokens):
         with self.status.changing():
             result = self.parts["kv"].update(key_states, value_states)
         self.status.rows = key_states.shape[0]
-        if isinstance(keys := result[0], Handle) and (listeners := keys.step.listeners):
+        if isinstance(keys := result[0], Handle) and isinstance(keys.step, Step) and (listeners := keys.step.listeners):
             listeners[:] = [partial(self._settle_after_attention, listener) for listener in listeners]
         return result
 

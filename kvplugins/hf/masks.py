@@ -24,12 +24,7 @@ def pass_padding(preprocess: Function) -> Function:
             return preprocess(config, inputs_embeds, attention_mask, *args, **kwargs)
 
         rows, new = inputs_embeds.shape[:2]
-        has_padding_mask = getattr(attention_mask, "ndim", 0) == 2
-        if ours.needs_padding and has_padding_mask and attention_mask.shape[1] == ours.get_seq_length() + new:
-            ours.set_attention_mask(attention_mask)
-        if ours.needs_position_ids:
-            position_ids = args[1] if len(args) > 1 else kwargs.get("position_ids")
-            ours.note_position_ids(position_ids, ours.get_seq_length(), rows, new)
+        ours.note_pass(attention_mask, args[1] if len(args) > 1 else kwargs.get("position_ids"), rows, new)
         if ours.length_limit is not None and ours.is_compileable:
             is_flash = "flash" in (config._attn_implementation or "")
             if not torch.compiler.is_compiling():
@@ -39,5 +34,17 @@ def pass_padding(preprocess: Function) -> Function:
                 length = int(ours.get_seq_length()) + new
                 attention_mask = torch.ones(rows, length, dtype=torch.bool, device=inputs_embeds.device)
         return preprocess(config, inputs_embeds, attention_mask, *args, **kwargs)
+
+    return wrapper
+
+
+def pad_for_any_offset(prepare: Function) -> Function:
+    """Where a fixed-shape window begins is a tensor, on which transformers would branch to pad just enough."""
+
+    @wraps(prepare)
+    def wrapper(attention_mask: Any, kv_length: int, kv_offset: Any, *args: Any, **kwargs: Any) -> Any:
+        if attention_mask is not None and isinstance(kv_offset, torch.Tensor):
+            return torch.nn.functional.pad(attention_mask, (0, kv_length))
+        return prepare(attention_mask, kv_length, kv_offset, *args, **kwargs)
 
     return wrapper

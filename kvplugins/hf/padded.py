@@ -1,9 +1,14 @@
 """The padding and the position ids of the tokens that a cache is about to get."""
 
+from abc import abstractmethod
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
+from .._fixed.marks import MarkTables
+from .._fixed.part import FixedKV
 from .._masks import needs_true_positions, takes_no_padding
 from .._plan import Plan
 from .._policy import Retention, Window
@@ -34,6 +39,34 @@ class PaddedLayers(ScoredLayers):
             sealing(layer.codec) or any(policy.part == "kv" and not policy.compileable for policy in layer.parts)
             for layer in plan.layers
         )
+        self._tables: MarkTables | None = None
+        """What fixed-shape layers read in place of `_real` and `_position_ids`."""
+        if limits := [x.kv.max_length for x in layers if isinstance(x.kv, FixedKV) and sealing(x.plan.codec)]:
+            self._tables = MarkTables(max(limits))
+
+    def note_pass(self, mask: Any, position_ids: Any, rows: int, tokens: int) -> None:
+        """Learn what a forward pass was given, which `update` is not."""
+        has_mask = getattr(mask, "ndim", 0) == 2
+        has_ids = isinstance(position_ids, Tensor) and position_ids.shape in ((rows, tokens), (1, tokens))
+        if self._tables:
+            seen = self.get_query_offset()
+            if has_mask:
+                self._tables.note_mask(mask, end=_beside(seen, mask) + tokens)
+            if has_ids and self.needs_position_ids:
+                self._tables.note_position_ids(position_ids.expand(rows, -1), _beside(seen, position_ids))
+            return
+        if self.needs_padding and has_mask and mask.shape[1] == self.get_seq_length() + tokens:
+            self.set_attention_mask(mask)
+        if self.needs_position_ids:  # without ids, its own go on counting
+            self._position_ids = None
+            if has_ids:
+                self._position_ids = self.get_seq_length(), position_ids.to(torch.int64, copy=True).expand(rows, -1)
+
+    @abstractmethod
+    def get_seq_length(self, layer_idx: int = 0) -> int: ...
+
+    @abstractmethod
+    def get_query_offset(self, layer_idx: int = 0) -> Any: ...
 
     def check_attention_mask(self, mask: Tensor) -> None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:
@@ -58,17 +91,14 @@ class PaddedLayers(ScoredLayers):
         """
         if mask is not None:
             self.check_attention_mask(mask)
+        if self._tables:
+            self._tables.note_mask(mask)
+            return
         real = None
         if mask is not None and self.needs_padding and len(padded := (mask == 0).any(0).nonzero()):
             real = mask[:, : int(padded[-1]) + 1].to(torch.bool, copy=True)
             self._refuse_new_padding(real)
         self._real = real
-
-    def note_position_ids(self, position_ids: Tensor | None, seen: int, rows: int, tokens: int) -> None:
-        """Before a pass that follows `seen` tokens. Without ids of `[rows, tokens]`, its own go on counting."""
-        self._position_ids = None
-        if isinstance(position_ids, Tensor) and position_ids.shape in ((rows, tokens), (1, tokens)):
-            self._position_ids = seen, position_ids.to(torch.int64, copy=True).expand(rows, -1)
 
     def _refuse_new_padding(self, real: Tensor) -> None:
         """After an eviction, the model's mask no longer says which tokens it hides, unless the host cuts it."""
@@ -87,5 +117,11 @@ class PaddedLayers(ScoredLayers):
         self._position_ids = None
         if self._real is not None:
             self._real = self._real[:, :seen]
+        if self._tables:
+            self._tables.forget_from(seen)
         if not seen:
             self.status.rows = -1
+
+
+def _beside(count: Any, other: Tensor) -> Any:
+    return count.to(other.device) if isinstance(count, Tensor) else count

@@ -25,8 +25,10 @@ PLACES = (
     Place("generation.utils", "GenerationMixin.prepare_inputs_for_generation", "generation.prepare_inputs"),
     Place("masking_utils", "_preprocess_mask_arguments", "masks.pass_padding"),
     Place("masking_utils", "create_compression_mask", "masks.pass_padding"),
+    Place("masking_utils", "prepare_padding_mask", "masks.pad_for_any_offset"),
     Place("modeling_utils", "AttentionInterface.get_interface", "attention.serve_attention"),
     Place("modeling_utils", "PreTrainedModel.__call__", "steps.guard_steps"),
+    Place("modeling_utils", "PreTrainedModel.get_compiled_call", "steps.begin_outside_the_graph"),
 )
 
 _BATCHING = "generation.continuous_batching.continuous_api"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import KVPluginsError
+from .._fixed.part import FixedKV
 from .._parts import Part
 from .._plan import Plan, build_parts
 from .._storage.coding import sealing
@@ -69,6 +70,13 @@ class LayerStack(PaddedLayers):
             layer = next((item for item in self.layers if item.parts and not item.plan.layer.cross_attention), None)
         return layer.get_seq_length() if layer else 0
 
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        """The length, for a mask: as a tensor if an int would wait for the device."""
+        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
+        if layer and isinstance(layer.kv, FixedKV):
+            return layer.kv._peek()
+        return self.get_seq_length(layer_idx)
+
     def check_room(self, length: int) -> None:
         if self.length_limit is not None and length > self.length_limit:
             raise KVPluginsError(
@@ -102,14 +110,16 @@ class LayerStack(PaddedLayers):
         with self.status.changing():
             for layer in self.layers:
                 layer.reset()
-            self.status.rows, self._real, self._position_ids, self.prompt_end = -1, None, None, 0
+            self._real, self.prompt_end = None, 0
+            self._forget_padding_from(0)
         self.status.torn = self.status.interrupted = False
 
     def refill(self) -> None:
         """Forget the tokens, which are about to be fed again, but not their padding nor the recording."""
         real, prompt_end, recording = self._real, self.prompt_end, [layer.record_past for layer in self.layers]
+        tables, self._tables = self._tables, None
         self.reset()
-        self._real, self.prompt_end = real, prompt_end
+        self._real, self.prompt_end, self._tables = real, prompt_end, tables
         self.refills += 1
         for layer, was_recording in zip(self.layers, recording):
             layer.record_past = was_recording
@@ -171,6 +181,8 @@ class LayerStack(PaddedLayers):
                 layer.select(rows)
             if self._real is not None and len(self._real) == self.status.rows:
                 self._real = self._real.index_select(0, rows.to(self._real.device))
+            if self._tables:
+                self._tables.select(rows, self.status.rows)
             self.status.rows = len(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -212,7 +224,8 @@ class LayerStack(PaddedLayers):
             raise KVPluginsError(f"The state does not fit a cache of {self.plan.spec}: {error!r}.") from error
         for layer in self.layers:
             layer.forget_drafts()
-        self.layers, self._real, self._position_ids = layers, None, None
+        self.layers, self._real = layers, None
+        self._forget_padding_from(0)
         vars(self.status).update(vars(Status(rows=max(rows, default=-1))))
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -227,7 +240,9 @@ class LayerStack(PaddedLayers):
         self.check_whole()
         if any(_devices(part) - {device} for _, part in self.named_parts()):
             real, recording = self._real, [(layer.record_past, layer.recurrent_states_to_keep) for layer in self.layers]
+            tables = copy.deepcopy(self._tables)
             self.load_state(self.state(), dict.fromkeys(range(len(self.layers)), device))
+            self._tables = tables
             self._real = None if real is None else real.to(device)
             for layer, (was_recording, states) in zip(self.layers, recording):
                 if was_recording:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from .._errors import KVPluginsError
 from .cache import PluginCache, decoder_cache
+from .calls import current
 
 
 def guard_peft() -> None:
@@ -33,6 +34,19 @@ def guard_steps(call: Callable[..., Any], owner: type = PreTrainedModel) -> Call
             if cache is not None and not cache.status.is_stepping:
                 return _step(cache, whole_cache, lambda: run(*args, **kwargs))
         return run(*args, **kwargs)
+
+    return wrapper
+
+
+def begin_outside_the_graph(get_compiled_call: Callable[..., Any]) -> Callable[..., Any]:
+    """Run the first chunk of a prefill uncompiled, so that our buffers are not made in a CUDA graph's own memory."""
+
+    @wraps(get_compiled_call)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled, call = get_compiled_call(self, *args, **kwargs), current(self)
+        if call is None or (cache := call.cache) is None or cache.is_initialized:
+            return compiled
+        return lambda *args, **kwargs: (compiled if cache.is_initialized else self)(*args, **kwargs)
 
     return wrapper
 

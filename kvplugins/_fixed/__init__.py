@@ -1,0 +1,1 @@
+"""Keys and values at fixed shapes and addresses, for `torch.compile` and CUDA graphs."""

@@ -1,0 +1,140 @@
+"""All the tensors of a fixed-shape layer, and the changes that a step, a crop and an edit make to them."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .._storage.entries import KEYS, VALUES, Entries
+from .blocks import LABELS, Blocks, Marks
+from .coder import Coder
+from .counter import Count, Counter
+from .memory import assigned, tracked, written, zeros
+from .rings import STEP, Rings, Span
+from .step import FixedStep
+
+
+class Buffers:
+    def __init__(self, rings: Rings, coder: Coder | None, keys: Tensor, values: Tensor) -> None:
+        """Empty, for tokens like these."""
+        self.rings, self.coder = rings, coder
+        self.seen = Counter(keys)
+        self.tail = {
+            name: zeros(x, (*x.shape[:2], rings.tail_slots, x.shape[3])) for name, x in ((KEYS, keys), (VALUES, values))
+        }
+        self.blocks: Blocks | None = None
+        if coder and rings.block_slots:
+            self.tail[LABELS] = zeros(keys, (len(keys), 1, rings.tail_slots), torch.int64)
+            self.blocks = Blocks(rings, coder, keys, values)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tail[KEYS].device
+
+    def tensors(self) -> list[Tensor]:
+        in_blocks = [*self.blocks.tensors, *self.blocks.by_row.values()] if self.blocks else []
+        return [*self.tail.values(), *in_blocks]
+
+    def span(self, seen: Count, count: int = 0) -> Span:
+        """The tokens that are held after `seen`, and `count` new ones."""
+        sealed = self.blocks.sealed.get() if self.blocks else 0
+        return Span(self.rings, self.device, self.rings.window.start(seen), sealed, seen + count)
+
+    def step(self, span: Span, length: int) -> FixedStep:
+        blocks, first = (self.blocks.tensors, self.blocks.first) if self.blocks else ([], [])
+        return FixedStep(span, length, self.coder, [self.tail[KEYS], self.tail[VALUES]], blocks, first)
+
+    def held(self) -> FixedStep:
+        span = self.span(self.seen.get())
+        return self.step(span, span.end - span.start)
+
+    def can_append_first(self, count: int) -> bool:
+        """Whether so many new tokens leave all the held ones in place, so that attention can read both there."""
+        return self.rings.is_flat or count <= STEP
+
+    def append(self, keys: Tensor, values: Tensor, marks: Marks, seen: Count) -> None:
+        new, count = {KEYS: keys, VALUES: values}, keys.shape[2]
+        positions = torch.arange(count, device=keys.device) + seen
+        if self.blocks is None:
+            self.write_tail(new, positions)
+        else:
+            new[LABELS] = self.blocks.label(new, positions, marks)
+            if self.can_append_first(count):
+                self.write_tail(new, positions)
+                has_sealed = self.blocks.seal(self.tail, None, seen, count)
+            else:
+                has_sealed = self.blocks.seal(self.tail, new, seen, count)
+                self.write_tail(new, positions)
+            if has_sealed and tracked(*self.tail.values()) and not torch.compiler.is_compiling():
+                warnings.warn(
+                    "A codec has sealed tokens that require gradients, and no gradient passes through a sealed block. "
+                    "Use an exact policy such as 'auto' to train, or run under torch.no_grad().",
+                    stacklevel=1,
+                )
+        self.seen.set(seen + count)
+
+    def write_tail(self, tokens: Entries, positions: Tensor) -> None:
+        """Of more than it has slots for, the latest."""
+        slots = self.rings.tail_slots
+        if len(positions) > slots:
+            tokens, positions = {name: x[:, :, -slots:] for name, x in tokens.items()}, positions[-slots:]
+        places = positions if self.rings.is_flat else positions % slots
+        self.tail |= {name: written(self.tail[name], places, x) for name, x in tokens.items()}
+
+    # Outside graphs
+
+    def exact_tokens(self) -> Entries:
+        """The held tokens that are not sealed, in order."""
+        span = self.span(self.seen.get())
+        if self.rings.is_flat:
+            return {name: x[:, :, : span.end] for name, x in self.tail.items()}
+        slots = torch.arange(max(span.start, span.sealed), span.end, device=self.device) % self.rings.tail_slots
+        return {name: x.index_select(2, slots) for name, x in self.tail.items()}
+
+    def clear(self) -> None:
+        self.tail = {name: assigned(x, x.new_zeros(()).expand_as(x)) for name, x in self._detached_tail().items()}
+        if self.blocks:
+            self.blocks.sealed.set(0)
+            self.blocks.go_back(0, 0, self.tail)
+            self.blocks.by_row["skew"].zero_()
+            self.blocks.blank_out(torch.arange(self.rings.block_slots + 1, device=self.device), self.tail)
+        self.seen.set(0)
+
+    def _detached_tail(self) -> Entries:
+        """A backward pass may still need the tensors that autograd made."""
+        return {name: zeros(x, x.shape) if x.requires_grad else x for name, x in self.tail.items()}
+
+    def go_back(self, length: int) -> None:
+        """Keep the first `length` tokens of a layer that has evicted none."""
+        span = self.span(self.seen.get())
+        sealed = min(span.sealed, length - length % self.rings.block_tokens)
+        survivors: Entries = {}
+        if self.blocks and length < span.sealed:  # what is left of the block that is cut becomes exact tokens again
+            held = self.held()
+            survivors = {KEYS: held.decoded("keys"), VALUES: held.decoded("values")}
+            survivors = {name: x[:, :, sealed:length] for name, x in survivors.items()}
+            survivors[LABELS] = self.blocks.labels_of(torch.arange(sealed, length, device=self.device))
+        cropped = torch.arange(max(length, span.sealed), span.end, device=self.device)
+        nothing = {name: x.new_zeros((*x.shape[:2], len(cropped), *x.shape[3:])) for name, x in self.tail.items()}
+        self.write_tail(nothing, cropped)
+        if survivors:
+            self.write_tail(survivors, torch.arange(sealed, length, device=self.device))
+        if self.blocks:
+            self.blocks.go_back(length, sealed, self.tail)
+        self.seen.set(length)
+
+    def overwrite(self, keys: Tensor, values: Tensor) -> None:
+        """Give the held tokens other numbers."""
+        held = self.held()
+        columns = held.span.columns_of(torch.arange(held.span.start, held.span.end, device=self.device))
+        before = {KEYS: held.stored("keys"), VALUES: held.stored("values")}
+        after = {name: before[name].index_copy(2, columns, x) for name, x in ((KEYS, keys), (VALUES, values))}
+        if self.blocks:
+            self.blocks.overwrite(held, before, after)
+        tails = {name: x[:, :, self.rings.block_columns :] for name, x in after.items()}
+        self.tail |= {name: assigned(self.tail[name], x) for name, x in tails.items()}
+
+    def select(self, rows: Tensor) -> None:
+        self.tail = {name: assigned(x, x.index_select(0, rows)) for name, x in self.tail.items()}
+        if self.blocks:
+            self.blocks.select(rows)

@@ -1,0 +1,69 @@
+"""Lengths that a graph can advance, and that the host knows without waiting for the device."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .memory import zeros
+
+Count = Any
+"""An int, or in a graph an int64 scalar on the device. The same arithmetic serves both."""
+
+
+class _Note(NamedTuple):
+    """What a tensor held at one version. A compiled graph that changes the tensor raises its version."""
+
+    version: int
+    value: int
+
+
+_CAPTURED = _Note(version=-1, value=0)  # a CUDA graph may change the tensor at any time, unseen
+_notes = WeakIdKeyDictionary()
+
+
+def is_traced(like: Tensor) -> bool:
+    """Whether this call is being recorded as a graph, which must not depend on today's lengths."""
+    return torch.compiler.is_compiling() or (like.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def at_least(count: Count, least: Count) -> Count:
+    return count + (least - count) * (least > count)
+
+
+class Counter:
+    def __init__(self, like: Tensor) -> None:
+        self.tensor = zeros(like, (), torch.int64)
+        self._note(0)
+
+    def get(self) -> Count:
+        """An int outside a graph. That waits for the device only if a graph has changed the count."""
+        if is_traced(self.tensor):
+            return self.tensor.clone()
+        if (value := self._known()) is None:
+            self._note(value := int(self.tensor))
+        return value
+
+    def peek(self) -> Count:
+        """An int if that needs no waiting."""
+        if is_traced(self.tensor) or not (self.tensor.is_cpu or self._known() is not None):
+            return self.tensor.clone()
+        return self.get()
+
+    def set(self, value: Count) -> None:
+        if isinstance(value, Tensor):
+            self.tensor.copy_(value)
+            if not torch.compiler.is_compiling() and is_traced(value):
+                _notes[self.tensor] = _CAPTURED
+        elif torch.compiler.is_compiling() or value != self._known():
+            self.tensor.fill_(value)
+            self._note(value)
+
+    def _known(self) -> int | None:
+        note = _notes.get(self.tensor)
+        return note.value if note and note.version == self.tensor._version else None
+
+    def _note(self, value: int) -> None:
+        if not torch.compiler.is_compiling() and _notes.get(self.tensor) is not _CAPTURED:
+            _notes[self.tensor] = _Note(self.tensor._version, value)

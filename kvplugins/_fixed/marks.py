@@ -1,0 +1,72 @@
+"""The padding and the position ids of a fixed-shape cache's tokens, in tables that a graph can read and write."""
+
+import torch
+from torch import Tensor
+
+from .._errors import KVPluginsError
+from .counter import Count
+from .memory import assigned, zeros
+from .part import FixedKV
+
+
+class MarkTables:
+    """Each is `[batch, max_length]` once anything has been said, and then stays at its address."""
+
+    def __init__(self, max_length: int) -> None:
+        self._max_length = max_length
+        self._real: Tensor | None = None
+        self._skews: Tensor | None = None
+        """Each token's id less its position."""
+
+    def note_mask(self, mask: Tensor | None, end: Count | None = None) -> None:
+        """`mask` is `[batch, any length]`. What it says from the position `end` on does not count."""
+        if mask is None:
+            self.forget_from(0)
+            return
+        real = torch.nn.functional.pad(mask.bool(), (0, self._max_length - mask.shape[1]), value=True)
+        if end is not None:
+            real = real | (torch.arange(self._max_length, device=real.device) >= end)
+        self._real = _held(self._real, real)
+
+    def note_position_ids(self, position_ids: Tensor, seen: Count) -> None:
+        """`[batch, tokens]`, of those that follow `seen`. Later tokens go on counting."""
+        count, device = position_ids.shape[1], position_ids.device
+        skews = position_ids.long() - seen - torch.arange(count, device=device)
+        columns = (torch.arange(self._max_length, device=device) - seen).clamp(0, count - 1)
+        self._skews = _held(self._skews, skews.index_select(1, columns))
+
+    def mark(self, part: FixedKV, rows: int, count: int) -> None:
+        """Just before the part's update."""
+        if self._real is not None:
+            if len(self._real) == rows:
+                part.mark_padding(self._real.index_select(1, self._positions(part, count, self._real)))
+            elif torch.compiler.is_compiling() or self._real.all():
+                self._real = None  # of an earlier batch
+            else:
+                raise KVPluginsError(f"The attention mask has {len(self._real)} rows, but the keys have {rows}.")
+        if self._skews is not None and len(self._skews) == rows:
+            positions = self._positions(part, count, self._skews)
+            part._mark_position_ids(self._skews.index_select(1, positions) + positions)
+
+    def _positions(self, part: FixedKV, count: int, table: Tensor) -> Tensor:
+        seen = part.seen
+        seen = seen.to(table.device) if isinstance(seen, Tensor) else seen
+        return (torch.arange(count, device=table.device) + seen).clamp_max(self._max_length - 1)
+
+    def forget_from(self, position: int) -> None:
+        if self._real is not None:
+            self._real[:, position:] = True
+        if self._skews is not None and not position:
+            self._skews.zero_()
+
+    def select(self, rows: Tensor, among: int) -> None:
+        if self._real is not None and len(self._real) == among:
+            self._real = assigned(self._real, self._real.index_select(0, rows.to(self._real.device)))
+        if self._skews is not None and len(self._skews) == among:
+            self._skews = assigned(self._skews, self._skews.index_select(0, rows.to(self._skews.device)))
+
+
+def _held(table: Tensor | None, new: Tensor) -> Tensor:
+    if table is None or table.device != new.device:
+        table = zeros(new, new.shape)
+    return assigned(table, new)
