@@ -1,72 +1,113 @@
-"""Attention over the blocks of `calibrated` in plain torch, on any device. It unpacks only a tile at a time."""
+"""Attention over the blocks of `kivi` or `calibrated` in plain torch, on any device.
 
-from collections.abc import Iterator, Mapping
+It unpacks one tile of tokens at a time and keeps a running softmax, so its memory does not grow with the length. It
+never reads a number from the device, and never copies one there.
+"""
 
 import torch
 from torch import Tensor
 
 import kvplugins
 
-from . import reference, transform
+from . import fallback, tiles
 from .abi import FORMATS
-from .layout import Packing, checked_form, has_blocks
-from .transform import Coder, Transform
+from .layout import Form, Packing, broadcast, checked_form, has_blocks
+from .transform import Transform
 
-MAX_QUERIES = 8
-"""The scores of more would take as much memory as the decoded layer does."""
-UNDERSTANDS: tuple[str, ...] = ()
+UNDERSTANDS: tuple[str, ...] = ("segments", "starts", "softcap", "sink_logits")
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def serves(call: kvplugins.Attention, packing: Packing | Transform | None) -> bool:
-    is_step = call.query.shape[2] <= MAX_QUERIES and call.query.dtype in FORMATS
-    return isinstance(packing, Transform) and is_step and has_blocks(call)
+    """Whether `attend` should take this call. Torch's own attention is better for exact tokens, and for gradients."""
+    if packing is None or not has_blocks(call) or call.query.dtype not in FORMATS:
+        return False
+    inputs = (call.query, call.mask, call.sink_logits, call.keys.tail, call.values.tail)
+    return not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs))
 
 
 def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor:
-    """`reference.attend`. The scores of all columns are held at once, since a step has few queries."""
-    assert isinstance(packing, Transform)
+    """What `reference.attend` computes, in the query's dtype. Hidden tokens are read too, so they must be finite."""
+    assert packing is not None
     form = checked_form(call, packing)
-    batch, query_heads, queries, _ = call.query.shape
-    with torch.autocast(call.query.device.type, enabled=False):
-        rows = call.query.float().reshape(batch, form.heads, -1, form.key_dim)
-        scores = torch.cat([rows @ tile.mT for tile in _tiles(call, "keys", packing.keys)], 3)[..., call.skip :]
-        if (columns := _first_columns(call, rows)) is not None:
-            assert call.keys.first is not None
-            scores = torch.nn.functional.pad(scores, (0, 1)).scatter_(3, columns, rows @ call.keys.first.float().mT)
-        weights = reference.weights_of(call, scores[..., : call.length].reshape(batch, query_heads, queries, -1))
-        weights = torch.nn.functional.pad(weights.reshape(*rows.shape[:3], -1), (call.skip, 1))
+    fallback.warn_once(call, packing)
+    with torch.no_grad(), torch.autocast(call.query.device.type, enabled=False):
+        softmax = _RunningSoftmax(call, form)
+        mask = None
+        if call.mask is not None:
+            mask = broadcast(call.mask, (*call.query.shape[:3], call.length), "a mask").unflatten(1, (form.heads, -1))
 
-        output = rows.new_zeros(*rows.shape[:3], form.value_dim)
-        if columns is not None:
-            assert call.values.first is not None
-            output += weights.gather(3, columns + call.skip) @ call.values.first.float()
-            weights.scatter_(3, columns + call.skip, 0)
-        start = 0
-        for tile in _tiles(call, "values", packing.values):
-            output += weights[..., start : start + tile.shape[2]] @ tile
-            start += tile.shape[2]
-    return output.view(batch, query_heads, queries, form.value_dim).to(call.query.dtype)
+        if call.first_columns is not None:
+            _add_first_tokens(softmax, call, mask)
+        for tile in tiles.of(call, form):
+            _add_tile(softmax, tile, call.first_columns, mask)
+            del tile  # or it would live on while the next is unpacked
+    return softmax.output.view(*call.query.shape[:3], form.value_dim).to(call.query.dtype)
 
 
-def _first_columns(call: kvplugins.Attention, rows: Tensor) -> Tensor | None:
-    """`[batch, heads, rows, first tokens]`. Those that are out of range get a spare column after the last."""
-    if (columns := call.first_columns) is None:
-        return None
-    columns = columns.masked_fill((columns < 0) | (columns >= call.length), call.length)
-    return columns.unsqueeze(2).expand(*rows.shape[:3], -1)
+class _RunningSoftmax:
+    """Attention to the tokens that have been added so far. A `row` is one query of one query head of a stored head."""
+
+    def __init__(self, call: kvplugins.Attention, form: Form) -> None:
+        self._query = call.query.float().reshape(form.batch, form.heads, -1, form.key_dim) * call.scale
+        self._queries, self._softcap = call.query.shape[2], call.softcap
+        by_row = self._query.shape[:3]
+        self.output = self._query.new_zeros(*by_row, form.value_dim)
+        """`[batch, heads, rows, value dim]`."""
+
+        # The sum of exp(score - top), where `top` is the highest score. That stays finite, so no difference is NaN.
+        self._top = self._query.new_full((*by_row, 1), _LOWEST)
+        self._total = torch.zeros_like(self._top)
+        if call.sink_logits is not None:
+            sinks = broadcast(call.sink_logits.float(), call.query.shape[:3], "sink logits").reshape(*by_row, 1)
+            self._top = sinks.clamp_min(_LOWEST)
+            self._total = (sinks - self._top).exp()
+
+    def add(self, keys: Tensor, values: Tensor, mask: Tensor | None, is_hidden: Tensor | None) -> None:
+        """Take in float32 `[batch, heads, tokens, dim]`.
+
+        `mask` is `[batch, heads, query heads of one, queries, tokens]`. `is_hidden` is `[batch, heads, tokens]`, or
+        broadcasts to that.
+        """
+        scores = self._query @ keys.mT
+        if self._softcap is not None:
+            scores.div_(self._softcap).tanh_().mul_(self._softcap)
+        if mask is not None:
+            by_query = scores.unflatten(2, (-1, self._queries))
+            if mask.dtype == torch.bool:
+                by_query.masked_fill_(~mask, -torch.inf)
+            else:
+                by_query.add_(mask)
+        if is_hidden is not None:
+            scores.masked_fill_(is_hidden.unsqueeze(2), -torch.inf)
+
+        top = torch.maximum(self._top, scores.amax(3, keepdim=True))
+        earlier = self._total * (self._top - top).exp_()
+        weights = scores.sub_(top).exp_()
+        self._top, self._total = top, earlier + weights.sum(3, keepdim=True)
+        # The top score adds 1, so the total is less only in a row that has seen nothing. Its output stays 0.
+        divisor = self._total.clamp_min(1)
+        self.output = (weights.div_(divisor) @ values).addcmul_(self.output, earlier / divisor)
 
 
-def _tiles(call: kvplugins.Attention, role: str, coder: Coder) -> Iterator[Tensor]:
-    """All stored tokens in order, as float32 `[batch, heads, some tokens, dim]`."""
-    stored = call.keys if role == "keys" else call.values
-    if stored.blocks:
-        yield from _decoded(stored.blocks, coder)
-    for segment in call.segments:
-        parts = segment.keys if role == "keys" else segment.values
-        for tile in _decoded(parts, coder) if segment.sealed else [parts["tokens"].float()]:
-            yield tile if segment.rows is None else tile[list(segment.rows)]
-    yield stored.tail.float()
+def _add_first_tokens(softmax: _RunningSoftmax, call: kvplugins.Attention, mask: Tensor | None) -> None:
+    """Each is masked as the column that it replaces."""
+    columns, keys, values = call.first_columns, call.keys.first, call.values.first
+    assert columns is not None and keys is not None and values is not None
+    if not (columns.shape[2] and call.length):
+        return
+    in_range = columns.clamp(0, call.length - 1)
+    if mask is not None:
+        mask = mask.gather(4, in_range[:, :, None, None].expand(*mask.shape[:4], -1))
+    softmax.add(keys.float(), values.float(), mask, is_hidden=columns != in_range)
 
 
-def _decoded(parts: Mapping[str, Tensor], coder: Coder) -> Iterator[Tensor]:
-    return (tile.flatten(2, 3) for tile in transform.decoded_tiles(parts, coder))
+def _add_tile(softmax: _RunningSoftmax, tile: tiles.Tile, first_columns: Tensor | None, mask: Tensor | None) -> None:
+    """All of its columns but those that first tokens replace."""
+    count, is_replaced = tile.keys.shape[2], None
+    if first_columns is not None:
+        # A spare column at each end takes those that lie outside the tile.
+        places = (first_columns - (tile.start - 1)).clamp_(0, count + 1)
+        marks = places.new_zeros((*places.shape[:2], count + 2), dtype=torch.bool)
+        is_replaced = marks.scatter_(2, places, True)[:, :, 1:-1]
+    softmax.add(tile.keys, tile.values, None if mask is None else mask.narrow(4, tile.start, count), is_replaced)

@@ -1,0 +1,52 @@
+"""Tells the user, once in a process, that torch attends to sealed blocks because no kernel is there."""
+
+import os
+import warnings
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+
+import kvplugins
+
+from . import cpu, gpu
+from .layout import Packing
+from .transform import Transform
+
+_has_warned = False
+
+
+def warn_once(call: kvplugins.Attention, packing: Packing | Transform) -> None:
+    global _has_warned
+    if torch.compiler.is_compiling():  # a warning would break the graph
+        return
+    if _has_warned or os.environ.get("KVPLUGINS_KERNELS") in ("off", "0"):
+        return
+    layer = replace(
+        call.keys.site.layer,
+        device=call.query.device.type,
+        key_dim=call.keys.site.width,
+        value_dim=call.values.site.width,
+    )
+    if advice := cause_and_fix(layer, packing):
+        _has_warned = True
+        warnings.warn(
+            f"Attention to the compressed cache runs in plain torch, which is slower than a fused kernel. {advice} "
+            "KVPLUGINS_KERNELS=off turns all kernels off, and this warning with them.",
+            stacklevel=1,
+        )
+
+
+def cause_and_fix(layer: kvplugins.Layer, packing: Packing | Transform) -> str | None:
+    """None if there is a kernel. It has then left only this call to torch, or failed its check and warned itself."""
+    if layer.device == "cpu":
+        if cpu.library():
+            return None
+        return "The C kernel was not built, or cannot be loaded. Install GCC or Clang, then reinstall kvplugins."
+    if layer.device != "cuda":
+        return f"There is no kernel for {layer.device}. If speed matters more than memory, use the policy 'auto'."
+    if not find_spec("triton"):
+        return "The kernel for CUDA needs triton. Run: pip install triton."
+    if isinstance(packing, Packing) and (obstacle := gpu.obstacle(layer, packing)):
+        return f"There is {obstacle}. Stay within that limit, or use the policy 'auto'."
+    return None

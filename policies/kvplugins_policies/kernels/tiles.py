@@ -1,0 +1,122 @@
+"""Unpacks the tokens of a call in plain torch, a tile at a time.
+
+Tiles end at fixed counts of blocks or tokens, wherever the segments do. So the same tokens give the same bits however
+they are cut, and many short segments are unpacked together.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import kvplugins
+
+from . import reference, transform
+from .layout import Form, Packing, check_length, checked_entries
+from .transform import Transform
+
+# The most numbers in a tile's keys, in its values or in its scores, unless a single block has more.
+NUMBERS_ON_CPU = 1 << 19  # about what the processor's cache holds
+NUMBERS_ON_ACCELERATOR = 1 << 24  # there, each tile costs some dozens of launches
+
+Parts = Mapping[str, Tensor]
+
+
+class Tile(NamedTuple):
+    start: int
+    """The column of its first token."""
+    keys: Tensor
+    """float32 `[batch, heads, tokens, dim]`, with at least one token."""
+    values: Tensor
+
+
+class _Run:
+    """A checked segment, whose entries are its blocks or its exact tokens."""
+
+    def __init__(self, segment: kvplugins.Segment, form: Form, device: torch.device) -> None:
+        self.segment, self.entries = segment, checked_entries(segment, form)
+        self._rows = None
+        if segment.rows is not None:  # put together on the device, since a copy from the host would wait for it
+            numbers = torch.arange(max(segment.rows) + 1, device=device)
+            self._rows = torch.stack([numbers[row] for row in segment.rows])
+
+    def excerpt(self, role: str, start: int, end: int) -> Parts:
+        """Some entries of the `"keys"` or `"values"`, still packed, as `[batch, heads, entries, ...]`."""
+        parts = self.segment.keys if role == "keys" else self.segment.values
+        if (starts := self.segment.starts) is None:
+            parts = {name: x[:, :, start:end] for name, x in parts.items()}
+        else:
+            rows = torch.arange(len(starts), device=starts.device).view(-1, 1, 1)
+            entries = starts.unsqueeze(2) + torch.arange(start, end, device=starts.device)
+            parts = {name: x[rows, 0, entries.clamp(0, x.shape[2] - 1)] for name, x in parts.items()}
+        if self._rows is None:
+            return parts
+        return {name: x.index_select(0, self._rows) for name, x in parts.items()}
+
+
+def of(call: kvplugins.Attention, form: Form) -> Iterator[Tile]:
+    """All columns in order, as they are stored: first tokens have not replaced any."""
+    assert form.packing is not None
+    runs = [_Run(segment, form, call.query.device) for segment in _segments(call)]
+    sealed = [run for run in runs if run.segment.sealed]
+    exact = [run for run in runs if not run.segment.sealed]
+    blocks, tokens = sum(run.entries for run in sealed), sum(run.entries for run in exact)
+    check_length(call, form, blocks, tokens)
+
+    size, at_once = form.packing.group_size, _tokens_at_once(call, form)
+    blocks_at_once = max(at_once // size, 1)
+    for start in range(call.skip // size, blocks, blocks_at_once):
+        end, skip = start + blocks_at_once, max(call.skip - start * size, 0)
+        yield Tile(
+            start * size + skip - call.skip,
+            _unpacked_keys(_joined(sealed, "keys", start, end), form.packing, form.key_dtype)[:, :, skip:],
+            _unpacked_values(_joined(sealed, "values", start, end), form.packing, form.value_dtype)[:, :, skip:],
+        )
+    for start in range(0, tokens, at_once):
+        yield Tile(
+            blocks * size - call.skip + start,
+            _joined(exact, "keys", start, start + at_once)["tokens"].float(),
+            _joined(exact, "values", start, start + at_once)["tokens"].float(),
+        )
+
+
+def _segments(call: kvplugins.Attention) -> list[kvplugins.Segment]:
+    """With joined blocks and the tail as segments too."""
+    keys, values = call.keys, call.values
+    joined = [kvplugins.Segment(keys=keys.blocks, values=values.blocks, sealed=True)] if keys.blocks else []
+    tail = kvplugins.Segment(keys={"tokens": keys.tail}, values={"tokens": values.tail}, sealed=False)
+    return [*joined, *call.segments, tail]
+
+
+def _tokens_at_once(call: kvplugins.Attention, form: Form) -> int:
+    rows = call.query.shape[1] // form.heads * call.query.shape[2]
+    numbers_per_token = form.batch * form.heads * max(form.key_dim, form.value_dim, rows)
+    return max((NUMBERS_ON_CPU if call.query.is_cpu else NUMBERS_ON_ACCELERATOR) // numbers_per_token, 1)
+
+
+def _joined(runs: Sequence[_Run], role: str, start: int, end: int) -> Parts:
+    """The entries from `start` to `end` of all these runs, or to their last."""
+    excerpts = []
+    for run in runs:
+        if max(start, 0) < min(end, run.entries):
+            excerpts.append(run.excerpt(role, max(start, 0), min(end, run.entries)))
+        start, end = start - run.entries, end - run.entries
+    return {name: torch.cat([parts[name] for parts in excerpts], 2).contiguous() for name in excerpts[0]}
+
+
+def _unpacked_keys(parts: Parts, packing: Packing | Transform, dtype: torch.dtype) -> Tensor:
+    if isinstance(packing, Transform):
+        return transform.decode(parts, packing.keys, dtype).flatten(2, 3)
+    # Side by side, the blocks are one block with a group for each. Moving the codes costs less than moving floats.
+    side_by_side = {
+        "codes": parts["codes"].transpose(2, 3).flatten(3),
+        "scales": parts["scales"].squeeze(4).transpose(2, 3),
+    }
+    return reference.dequantize(side_by_side, packing.key_bits, packing.group_size, dtype).mT
+
+
+def _unpacked_values(parts: Parts, packing: Packing | Transform, dtype: torch.dtype) -> Tensor:
+    if isinstance(packing, Transform):
+        return transform.decode(parts, packing.values, dtype).flatten(2, 3)
+    return reference.dequantize(parts, packing.value_bits, packing.group_size, dtype).flatten(2, 3)
