@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from .._errors import KVPluginsError
 from .buffer import Buffer, Home
 from .entries import Entries, concatenated, count_of, tracks_gradients
 from .piece import Piece, merged, without
+from .transfer import Fetch
 from .uneven import UnevenBuffer
 
 MAX_PIECES = 16
@@ -36,7 +36,7 @@ class Chain:
         """The buffer of the last piece, if this chain may fill its room."""
         self._promised = 0
         """Room that was reserved and is not used yet."""
-        self._fetched: list[tuple[Piece, dict[str, Any]]] | None = None
+        self._fetched: list[tuple[Piece, dict[str, Fetch]]] | None = None
 
     @property
     def rows(self) -> int:

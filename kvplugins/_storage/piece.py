@@ -1,11 +1,11 @@
 """A segment as the host holds it: a run of the entries of a buffer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from .._policy import Segment
 from .buffer import Buffer, Home
 from .entries import Entries, concatenated, of_role, tracks_gradients, with_rows
+from .transfer import Fetch
 from .uneven import UnevenBuffer
 
 
@@ -74,15 +74,16 @@ class Piece:
         """On the layer's device."""
         return self.arrived(self.start_fetching())
 
-    def start_fetching(self) -> dict[str, Any]:
+    def start_fetching(self) -> dict[str, Fetch]:
         """Begin the copies to the layer's device, if the piece lives elsewhere."""
         link = self.buffer.link
         return {name: link.fetch(x) for name, x in self.stored.items()} if link else {}
 
-    def arrived(self, copies: dict[str, Any]) -> "Piece":
+    def arrived(self, copies: dict[str, Fetch]) -> "Piece":
         """On the layer's device, given what `start_fetching` returned."""
-        link = self.buffer.link
-        return Piece.around({name: link.claim(item) for name, item in copies.items()}, self.rows) if link else self
+        if self.buffer.link is None:
+            return self
+        return Piece.around({name: claim() for name, claim in copies.items()}, self.rows)
 
     def narrowed(self, front: int, back: int) -> "Piece":
         return Piece(self.buffer, self.start + front, self.length - front - back, self.rows)

@@ -13,12 +13,15 @@ from torch import Tensor
 
 import kvplugins
 
-_SAVES_NOTHING = "offloaded(to='cpu') saves nothing for a model on the CPU; to='disk' does"
+from . import _pinned
+
+_SAVES_NOTHING = "offloaded(to='cpu') saves nothing for a model on the CPU or on MPS; to='disk' does"
+_IN_HOST_MEMORY = ("cpu", "mps")  # Apple's GPUs have no memory of their own
 
 
 @dataclass(frozen=True)
 class Offloaded(kvplugins.Placement):
-    """The same data in pinned host memory (`to="cpu"`) or in memory-mapped files (`to="disk"`, in `directory`)."""
+    """The same data in host memory (`to="cpu"`) or in memory-mapped files (`to="disk"`, in `directory`)."""
 
     to: Literal["cpu", "disk"] | None = None
     directory: str | None = None
@@ -30,7 +33,7 @@ class Offloaded(kvplugins.Placement):
             raise ValueError(f"the directory {self.directory!r} does not exist. Create it, or name another.")
 
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy:
-        return replace(self, to=self.to or ("disk" if layer.device == "cpu" or self.directory else "cpu"))
+        return replace(self, to=self.to or ("disk" if layer.device in _IN_HOST_MEMORY or self.directory else "cpu"))
 
     @property
     def on_disk(self) -> bool:
@@ -39,14 +42,17 @@ class Offloaded(kvplugins.Placement):
     def remark(self, layer: kvplugins.Layer) -> str:
         if self.on_disk:
             return "on disk"
-        return _SAVES_NOTHING if layer.device == "cpu" else "in host memory"
+        return _SAVES_NOTHING if layer.device in _IN_HOST_MEMORY else "in host memory"
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        nbytes = prod(shape) * dtype.itemsize
         if self.on_disk:
-            return self._map_file(prod(shape) * dtype.itemsize).view(dtype).view(shape)
-        if device.type == "cpu":
+            return self._map_file(nbytes).view(dtype).view(shape)
+        if device.type == "cuda":
+            return _pinned.empty(nbytes, device).view(dtype).view(shape)
+        if device.type in _IN_HOST_MEMORY:
             warnings.warn(_SAVES_NOTHING, stacklevel=1)
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type != "cpu")
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def _map_file(self, size: int) -> Tensor:
         """Map a new file that has no name, so that it is private and disappears with the process, however that ends."""
