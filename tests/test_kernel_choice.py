@@ -13,8 +13,8 @@ from kvplugins_policies.kernels import cpu, gpu
 from kvplugins_policies.kivi import Kivi
 
 
-@pytest.mark.parametrize("codec", [Kivi(), Exact()])
-def test_codecs_understand_the_optional_fields_only_where_the_c_kernel_serves(codec, monkeypatch):
+def test_exact_tokens_take_the_optional_fields_only_where_the_c_kernel_serves(monkeypatch):
+    codec = Exact()
     assert set(codec.understands(LAYER)) == {"segments", "starts", "softcap", "sink_logits"}
     assert not codec.understands(replace(LAYER, device="cuda"))
     assert not codec.understands(replace(LAYER, dtype=torch.float64))

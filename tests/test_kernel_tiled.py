@@ -124,6 +124,14 @@ def test_it_compiles_to_one_graph():
     )
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+def test_kivi_understands_the_optional_fields_without_a_kernel(device, monkeypatch):
+    monkeypatch.setenv(kernels.SWITCH, "off")
+    layer = replace(LAYER, device=device)
+    assert set(Kivi().understands(layer)) == {"segments", "starts", "softcap", "sink_logits"}
+    assert not Kivi().understands(replace(layer, dtype=torch.float64))
+
+
 def test_gradients_and_exact_tokens_are_left_to_the_host():
     call, packing = random_call(3, small=True)
     call.query.requires_grad_()

@@ -34,7 +34,6 @@ class Link:
         """Wait until the host may read all that was written."""
 
     def _copied(self, source: Tensor) -> Tensor:
-        self.drain()
         return _as_stored(source).to(self.device, copy=True).movedim(0, 2)
 
 
@@ -71,8 +70,8 @@ class StreamLink(Link):
 class _Prefetch:
     """A copy to the device, under way on a side stream.
 
-    Its target is allocated on the computation's stream, which can reuse the memory as soon as the layer drops it. Memory
-    of the side stream would be free only once the device got there, and the host runs many layers ahead.
+    Its target is allocated on the computation's stream, which can reuse the memory as soon as the layer drops it.
+    Memory of the side stream would be free only once the device got there, and the host runs many layers ahead.
     """
 
     _is_unclaimed = False
