@@ -14,7 +14,7 @@ import kvplugins
 
 from . import reference, transform
 from .layout import Form, Packing, check_length, checked_entries
-from .transform import Transform
+from .transform import Coder, Transform
 
 # The most numbers in a tile's keys, in its values or in its scores, unless a single block has more.
 NUMBERS_ON_CPU = 1 << 19  # about what the processor's cache holds
@@ -107,7 +107,7 @@ def _joined(runs: Sequence[_Run], role: str, start: int, end: int) -> Parts:
 
 def _unpacked_keys(parts: Parts, packing: Packing | Transform, dtype: torch.dtype) -> Tensor:
     if isinstance(packing, Transform):
-        return transform.decode(parts, packing.keys, dtype).flatten(2, 3)
+        return _untransformed(parts, packing.keys)
     # Side by side, the blocks are one block with a group for each. Moving the codes costs less than moving floats.
     side_by_side = {
         "codes": parts["codes"].transpose(2, 3).flatten(3),
@@ -118,5 +118,9 @@ def _unpacked_keys(parts: Parts, packing: Packing | Transform, dtype: torch.dtyp
 
 def _unpacked_values(parts: Parts, packing: Packing | Transform, dtype: torch.dtype) -> Tensor:
     if isinstance(packing, Transform):
-        return transform.decode(parts, packing.values, dtype).flatten(2, 3)
+        return _untransformed(parts, packing.values)
     return reference.dequantize(parts, packing.value_bits, packing.group_size, dtype).flatten(2, 3)
+
+
+def _untransformed(parts: Parts, coder: Coder) -> Tensor:
+    return torch.cat(list(transform.decoded_tiles(parts, coder)), 2).flatten(2, 3)
