@@ -1,6 +1,8 @@
-"""Encodes blocks: turns keys back, takes tokens to coordinates, and has a kernel fit those."""
+"""Encodes blocks: one kernel takes the tokens to coordinates, and another fits those. It never waits for a device."""
 
 import warnings
+from contextlib import nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,36 +10,51 @@ from torch import Tensor
 import kvplugins
 
 from .. import kernels
-from ..kernels import transform
+from ..kernels import analysis, gpu_encoding
 from ..kernels.transform import RUNS, Coder
 from ..kernels.turning import BLOCK
 
 
 def encode(x: Tensor, site: kvplugins.Site, coder: Coder) -> dict[str, Tensor]:
     assert site.positions is not None
-    with torch.autocast(x.device.type, enabled=False):
-        parts, channels = {}, x.float().mT
-        if coder.turning:
-            runs = _runs(site.positions, BLOCK) if site.scattered else _runs(site.positions[:, :1], RUNS)
-            parts["runs"] = runs.expand(-1, x.shape[1], -1, -1)
-            positions, slow_positions = transform.positions_of(runs)
-            channels = coder.turning.turned(channels, -positions, -slow_positions)
-        parts["header"], codes = kernels.fit(coder.analysis.unsqueeze(1) @ channels, site.positions >= 0, coder)
+    overflow = _Overflow(x.device) if x.is_cpu else _overflow_on(x.device)
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        arguments = (x, site.positions, coder, site.scattered, overflow.flag)
+        analysed = gpu_encoding.analyse(*arguments) if x.is_cuda and kernels._enabled() else None
+        coordinates, runs = analysed or analysis.analyse(*arguments)
+        header, codes = kernels.fit(coordinates, site.positions >= 0, coder)
+    parts = {"header": header}
+    if runs is not None:
+        parts = {"runs": runs} | parts
+        overflow.report()
     return parts | {f"codes@{head}": codes[:, head : head + 1, :, :n] for head, n in enumerate(coder.head_bytes)}
 
 
-def _runs(positions: Tensor, count: int) -> Tensor:
-    """`[..., count]`: the runs of consecutive positions in each block. A token at -1 joins the run before it."""
-    places, is_known = torch.arange(BLOCK, device=positions.device), positions >= 0
-    first_known = is_known.to(torch.uint8).argmax(-1, keepdim=True)
-    offsets = (positions - places).gather(-1, places.where(is_known, first_known).cummax(-1).values)
-    run_of = offsets.diff(dim=-1, prepend=offsets[..., :1]).ne(0).cumsum(-1)
-    last = run_of[..., -1:]
-    if count < BLOCK and bool((last >= count).any()):
-        warnings.warn(
-            f"The positions of {BLOCK} tokens in a row have more than {count - 1} gaps or jumps, so calibrated cannot "
-            "undo the rotation of all their keys, and those lose more. kivi does not depend on positions.",
-            stacklevel=1,
-        )
-    starts = torch.searchsorted(run_of, places[:count].minimum(last))
-    return (offsets.gather(-1, starts) * BLOCK + starts).to(torch.int32)
+class _Overflow:
+    """Warns when a block had more runs than it can store.
+
+    An accelerator sends its flag to the host in the background, so the warning comes with a later block. Replaying a
+    CUDA graph runs no Python, so there the flag stays set until blocks are encoded outside one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.flag = self._arrived = torch.zeros((), dtype=torch.int32, device=device)
+            if device.type != "cpu":
+                self._arrived = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+
+    def report(self) -> None:
+        if torch.compiler.is_compiling() or self.flag.is_meta or gpu_encoding.is_capturing(self.flag.device):
+            return
+        if self._arrived:
+            self.flag.zero_()
+            self._arrived.zero_()
+            warnings.warn(
+                f"The positions of {BLOCK} tokens in a row have more than {RUNS - 1} gaps or jumps, so calibrated "
+                "cannot undo the rotation of all their keys, and those lose more. kivi does not depend on positions.",
+                stacklevel=1,
+            )
+        self._arrived.copy_(self.flag, non_blocking=True)
+
+
+_overflow_on = cache(_Overflow)

@@ -3,6 +3,9 @@
 The kernels are tested against this, and it serves where they cannot.
 """
 
+from functools import cache
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -15,9 +18,26 @@ ERRORS = (1.0, 0.33, 0.093, 0.0255, 0.007, 0.0019, 0.0005, 0.00014)
 # largest number instead. Few levels serve the many typical tokens best, and many must reach the outliers.
 REACH = (1.0, 1.2, 1.9, 2.4, 2.8, 3.2, 3.4, 3.5)
 FOLLOWS_LARGEST = (0.0, 0.0, 0.2, 0.5, 0.8, 1.0, 1.0, 1.0)
-_GAUSSIAN_LARGEST = 2.75  # of 128, in standard deviations
-_MUST_NOT_CLIP = 4  # the width from which a scale is rounded up
-_TINY = 2.0**-60
+GAUSSIAN_LARGEST = 2.75  # of 128, in standard deviations
+MUST_NOT_CLIP = 4  # the width from which a scale is rounded up
+TINY = 2.0**-60
+
+
+class Tables(NamedTuple):
+    """The constants above, by width."""
+
+    gains: Tensor
+    """The share of the variance that one more bit saves."""
+    reach: Tensor
+    follows_largest: Tensor
+
+
+@cache
+def tables_on(device: torch.device, dtype: torch.dtype) -> Tables:
+    """Made once, since a copy to a device waits for it, and cannot be part of a CUDA graph."""
+    with torch.inference_mode(False):
+        errors, reach, follows = (torch.tensor(x, dtype=dtype, device=device) for x in (ERRORS, REACH, FOLLOWS_LARGEST))
+        return Tables(errors[:-1] - errors[1:], reach, follows)
 
 
 def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, Tensor]:
@@ -25,18 +45,18 @@ def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, T
     usable = is_usable.unsqueeze(3)
     count, coordinates = usable.sum(4).clamp_min(1), coordinates.where(usable, 0)
     means, usual = coordinates.sum(4) / count, coder.mean.unsqueeze(1)
-    share = ((means * usual).sum(3, keepdim=True) / usual.square().sum(2, keepdim=True).clamp_min(_TINY)).bfloat16()
+    share = ((means * usual).sum(3, keepdim=True) / usual.square().sum(2, keepdim=True).clamp_min(TINY)).bfloat16()
     expected = share.float() * usual
 
     largest = coordinates.abs().amax(4) + expected.abs()
-    top = (2 * largest.amax(3, keepdim=True)).clamp_min(_TINY).bfloat16()
+    top = (2 * largest.amax(3, keepdim=True)).clamp_min(TINY).bfloat16()
     own = (means - expected) / top  # from here on, all is in units of the top
     mean_notches = _notches(own.abs()).round()
     means = expected + transform.mean_of(mean_notches, own < 0) * top
     centred = ((coordinates - means.unsqueeze(4)) / top.unsqueeze(4)).where(usable, 0).nan_to_num(0, 0, 0)
 
     energy = centred.square().sum(4)
-    widths = _widths(energy, 8 * torch.tensor(coder.head_bytes, device=centred.device).view(-1, 1, 1))
+    widths = _widths(energy, coder.head_bits.view(-1, 1, 1))
     notches = _scale_notches((energy / count).sqrt(), centred.abs().amax(4), widths)
     codes = trellis.search(centred, transform.magnitude_of(notches), widths, max(coder.head_bytes))
 
@@ -49,8 +69,7 @@ def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, T
 
 def gains(variances: Tensor) -> Tensor:
     """`[..., dim * MAX_WIDTH]`: the error that each further bit of each coordinate removes."""
-    errors = variances.new_tensor(ERRORS)
-    return (variances.unsqueeze(-1) * (errors[:-1] - errors[1:])).flatten(-2)
+    return (variances.unsqueeze(-1) * tables_on(variances.device, variances.dtype).gains).flatten(-2)
 
 
 def _widths(variances: Tensor, bits: Tensor) -> Tensor:
@@ -66,7 +85,8 @@ def _notches(magnitudes: Tensor) -> Tensor:
 
 
 def _scale_notches(deviations: Tensor, largest: Tensor, widths: Tensor) -> Tensor:
-    reach, follows = (deviations.new_tensor(table)[widths] for table in (REACH, FOLLOWS_LARGEST))
-    spread = deviations ** (1 - follows) * (largest / _GAUSSIAN_LARGEST) ** follows
+    tables = tables_on(deviations.device, deviations.dtype)
+    reach, follows = tables.reach[widths], tables.follows_largest[widths]
+    spread = deviations ** (1 - follows) * (largest / GAUSSIAN_LARGEST) ** follows
     notches = _notches((reach * spread).minimum(largest))
-    return torch.where(widths >= _MUST_NOT_CLIP, notches.floor(), notches.round())
+    return torch.where(widths >= MUST_NOT_CLIP, notches.floor(), notches.round())

@@ -21,6 +21,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+import kvplugins
+
 from . import trellis
 from .turning import BLOCK, Turning
 
@@ -48,6 +50,18 @@ class Coder:
     def analysis(self) -> Tensor:
         """`[heads, dim, dim]`: this times a token, as a column, gives its coordinates."""
         return torch.linalg.inv(self.basis.cpu().double()).mT.float().contiguous().to(self.basis.device)
+
+    @cached_property
+    def head_bits(self) -> Tensor:
+        """int64 `[heads]`, on the device: the bits of a token's codes."""
+        return torch.tensor([8 * count for count in self.head_bytes], device=self.basis.device)
+
+    def check_blocks(self, heads: int, dim: int, tokens: int) -> None:
+        """Raise unless a kernel may read the tables for blocks of these sizes."""
+        if (heads, dim, tokens) != (*self.mean.shape, BLOCK) or len(self.head_bytes) != heads:
+            raise kvplugins.KVPluginsError(
+                f"This calibration cannot encode blocks of {tokens} tokens with {heads} heads of {dim}."
+            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _STATES = 4  # the low bits of the last code and, above it, of the one before
-_NEWTON_ROUNDS = 2
+NEWTON_ROUNDS = 2
 
 
 def _level(t: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor
     remainder_of = 2 * ((moves ^ moves >> 2) & 1) + (moves >> 1 & 1)
     all_remainders = torch.arange(4.0, device=x.device).view(4, *[1] * (x.ndim - 1))
     costs = x.new_full((_STATES, *x.shape[:-2], x.shape[-1]), torch.inf)
-    costs[0] = 0
+    costs[0].zero_()
     came_from_high = []
     for row in range(x.shape[-2]):
         errors = _level(nearest(row, all_remainders) / middles[..., row, :] - 1) - targets[..., row, :]
@@ -90,7 +90,7 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor
 
 def _inverse_level(y: Tensor) -> Tensor:
     t = 7 * y / (4 + 3 * y.abs())
-    for _ in range(_NEWTON_ROUNDS):
+    for _ in range(NEWTON_ROUNDS):
         t = t - (_level(t) - y) / (4 / 7 + 9 / 7 * t * t)
     return t
 

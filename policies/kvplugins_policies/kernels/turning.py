@@ -18,7 +18,7 @@ from torch import Tensor
 import kvplugins
 
 BLOCK = 128
-_TURN = 2**32
+TURN = 2**32
 _SLOW = 1 / BLOCK  # radians per position
 
 
@@ -48,11 +48,25 @@ class Turning:
         angles = _cos_and_sin(self.rates[: self.fast_pairs], torch.arange(BLOCK, device=self.rates.device))
         return torch.nn.functional.pad(torch.stack(angles, 1), (0, 0, 0, 0, 0, self.fast_pairs % 2))
 
+    @cached_property
+    def by_channel(self) -> Tensor:
+        """int32 `[4, channels up to the last that turns]`, for a kernel that turns each channel by itself.
+
+        Its rows are the other channel of the pair; the sign of that one's term, or 0 for a channel that does not turn;
+        the rate; and whether the pair is fast.
+        """
+        pairs = self.channels.tolist()
+        columns = [(0, 0, 0, 0)] * (max(map(max, pairs)) + 1)
+        for rank, ((first, second), rate) in enumerate(zip(pairs, self.rates.tolist())):
+            is_fast = int(rank < self.fast_pairs)
+            columns[first], columns[second] = (second, -1, rate, is_fast), (first, 1, rate, is_fast)
+        return torch.tensor(list(zip(*columns)), dtype=torch.int32, device=self.rates.device)
+
 
 def _cos_and_sin(rates: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Each `[..., pairs, tokens]`."""
     phases = positions.to(torch.int32).unsqueeze(-2) * rates.unsqueeze(1)
-    angles = phases.float().mul_(2 * math.pi / _TURN)
+    angles = phases.float().mul_(2 * math.pi / TURN)
     return angles.cos(), angles.sin_()
 
 
@@ -63,7 +77,7 @@ def turning_of(rotation: kvplugins.Rotation | None, device: torch.device) -> Tur
         return None
     order = sorted(range(pairs), key=lambda pair: -abs(frequencies[pair]))
     channels = [(2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pairs + pair) for pair in order]
-    rates = [round(frequencies[pair] / (2 * math.pi) * _TURN) % _TURN for pair in order]
+    rates = [round(frequencies[pair] / (2 * math.pi) * TURN) % TURN for pair in order]
     fast = sum(abs(frequency) > _SLOW for frequency in frequencies)
     with torch.inference_mode(False):
         return Turning(
