@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import KVPluginsError
 from .._policy import Codec, Retention, Site
 from .choices import Choices
-from .entries import head_of
+from .entries import Entries, head_of
 
 
 def sealing(codec: Codec | None) -> Codec | None:
@@ -62,9 +62,23 @@ def decode(codec: Codec, parts: dict[str, Tensor], site: Site, heads: int) -> Te
     return blocks.to(site.dtype).flatten(2, 3)
 
 
-def filled_in(blocks: Tensor, usable: Tensor) -> Tensor:
+def filled_in(blocks: Entries, usable: Tensor) -> Entries:
     """Replace the unusable tokens of each block by its first usable one, or by zeros if it has none."""
-    usable = usable.expand(blocks.shape[:4]).unsqueeze(-1)
-    index = usable.to(torch.uint8).argmax(3, keepdim=True)
-    stand_in = blocks.gather(3, index.expand(-1, -1, -1, -1, blocks.shape[4]))
-    return torch.where(usable, blocks, stand_in.masked_fill(~usable.any(3, keepdim=True), 0))
+    usable = usable.unsqueeze(-1)
+    is_unusable, index = (~usable).min(3, keepdim=True)  # of equal numbers, `min` finds the first
+    filled = {}
+    for name, x in blocks.items():
+        stand_in = x.gather(3, index.expand(*x.shape[:3], 1, x.shape[4])).masked_fill_(is_unusable, 0)
+        filled[name] = torch.where(usable, x, stand_in)
+    return filled
+
+
+def start_filled_in(x: Tensor, unusable: int, block_tokens: int) -> Tensor:
+    """As `filled_in`, for `[batch, heads, tokens, dim]` of which only so many first tokens are unusable."""
+    unusable = min(unusable, x.shape[2])
+    whole = unusable // block_tokens * block_tokens
+    zeros = x.new_zeros((*x.shape[:2], whole, x.shape[3]))
+    if whole == unusable:
+        return torch.cat([zeros, x[:, :, unusable:]], 2)
+    stand_ins = x[:, :, unusable : unusable + 1].expand(-1, -1, unusable - whole, -1)
+    return torch.cat([zeros, stand_ins, x[:, :, unusable:]], 2)

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._policy import Codec, Site
 from . import coding
 from .entries import KEYS, VALUES, Entries, count_of, named
+from .scratch import needs_scratch
 
-_SLAB_ELEMENTS = 1 << 20  # encoded at once; bounds a codec's temporary memory after a long prefill
+# So many numbers are encoded at once, which bounds a codec's temporary memory after a long prefill.
+_SLAB_ELEMENTS_ON_CPU = 1 << 20
+_SLAB_ELEMENTS = 1 << 23  # on an accelerator, each slab costs launches
 
 
 class Sites(NamedTuple):
@@ -38,6 +42,8 @@ class Encoder(NamedTuple):
 
     codec: Codec
     sites: Sites
+    needs_slabs: bool | None = None
+    """Whether the codec takes temporary memory, so that it must not get a long run at once. None until `measured`."""
 
     def in_blocks(self, x: Tensor) -> Tensor:
         size = self.codec.block_tokens
@@ -47,16 +53,36 @@ class Encoder(NamedTuple):
         blocks = {name: self.in_blocks(x.detach()) for name, x in tokens.items()}
         usable, positions = origins.mapped(self.in_blocks)
         if usable is not None:
-            blocks = {name: coding.filled_in(x, usable) for name, x in blocks.items()}
+            blocks = coding.filled_in(blocks, usable)
             positions = None if positions is None else positions.where(usable, -1)
         keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys, positions)
         values = coding.encode(self.codec, blocks[VALUES], self.sites.values, positions)
         return named("keys", keys) | named("values", values)
 
-    def slabs(self, tokens: Entries, origins: Origins) -> Iterator[Entries]:
-        """Encode some blocks at a time."""
-        size = self.codec.block_tokens
-        step = max(_SLAB_ELEMENTS // max(*(x[:, :, :size].numel() for x in tokens.values()), 1), 1) * size
+    def slabs(self, tokens: Entries, origins: Origins, unusable: int = 0) -> Iterator[Entries]:
+        """Encode some blocks at a time.
+
+        If just the first tokens of all rows are `unusable`, their number costs fewer launches than `origins.usable`.
+        """
+        step = self._slab_tokens(tokens)
+        if self.measured(tokens).needs_slabs is False:
+            step = max(step, count_of(tokens))
         for start in range(0, count_of(tokens), step):
             slab = {name: x[:, :, start : start + step] for name, x in tokens.items()}
+            if start < unusable:
+                size = self.codec.block_tokens
+                slab = {name: coding.start_filled_in(x.detach(), unusable - start, size) for name, x in slab.items()}
             yield self.encode(slab, origins.narrowed(start, count_of(slab)))
+
+    def measured(self, tokens: Entries) -> "Encoder":
+        """If these are several slabs on an accelerator, encode one block to see whether the codec needs slabs."""
+        if self.needs_slabs is not None or tokens[KEYS].is_cpu or torch.compiler.is_compiling():
+            return self
+        if count_of(tokens) <= self._slab_tokens(tokens):
+            return self
+        block = {name: x[:, :, -self.codec.block_tokens :] for name, x in tokens.items()}
+        return self._replace(needs_slabs=needs_scratch(lambda block: self.encode(block, Origins()), block))
+
+    def _slab_tokens(self, tokens: Entries) -> int:
+        size, elements = self.codec.block_tokens, _SLAB_ELEMENTS_ON_CPU if tokens[KEYS].is_cpu else _SLAB_ELEMENTS
+        return max(elements // max(*(x[:, :, :size].numel() for x in tokens.values()), 1), 1) * size

@@ -37,14 +37,26 @@ class FirstTokens:
             count=count, positions=padding.first_positions(count, device), end=padding.end + count, tokens=tokens
         )
 
+    def after_update(self, tokens: Entries, seen: int) -> "FirstTokens":
+        """With those of them that are among `tokens`, which follow `seen` earlier ones."""
+        if seen:
+            return self.with_tokens(tokens, self.positions - seen)
+        if self.end == self.count <= count_of(tokens):  # with no padding, they are simply the first columns
+            dense = torch.contiguous_format
+            return replace(self, tokens={name: x[:, :, : self.count].clone(memory_format=dense) for name, x in tokens.items()})
+        return self.with_tokens(tokens, self.positions)
+
     def with_tokens(self, tokens: Entries, columns: Tensor) -> "FirstTokens":
         """With those of them that are among `tokens`, at these `columns`, taken from there."""
-        length = count_of(tokens)
-        is_here = ((columns >= 0) & (columns < length)).unsqueeze(-1)
+        nearest = columns.clamp(0, count_of(tokens) - 1)
+        is_elsewhere = (nearest != columns).unsqueeze(-1)
         noted = {}
         for name, x in tokens.items():
-            picked = take(x, columns.clamp(0, length - 1))
-            noted[name] = torch.where(is_here, picked, self.tokens[name] if self.tokens else torch.zeros_like(picked))
+            picked = take(x, nearest)
+            if self.tokens:
+                noted[name] = torch.where(is_elsewhere, self.tokens[name], picked)
+            else:
+                noted[name] = picked.masked_fill(is_elsewhere, 0)
         return replace(self, tokens=noted)
 
     def moved_to(self, positions: Tensor, rotation: Rotation) -> "FirstTokens":

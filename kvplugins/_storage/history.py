@@ -79,7 +79,7 @@ class History:
         if self.numbering and marks.position_ids is not None:
             self.numbering = self.numbering.extended(self.seen, marks.position_ids, self.padding)
         if self.first and self.seen < self.first.end and count:
-            self.first = self.first.with_tokens(tokens, self.first.positions - self.seen)
+            self.first = self.first.after_update(tokens, self.seen)
         self.keeper.appended(self.seen, tokens[KEYS])
         self.seen += count
 
@@ -270,12 +270,22 @@ class History:
         return score_tokens(rule, self._layer, stored[KEYS], stored[VALUES], self.padding.ranks(positions.long()))
 
     def _seal(self, blocks: int) -> None:
-        store = self.store
-        beginnings_end = self.first.end if self.first else self.padding.end
-        origins = Origins()
-        if self.keeper.chosen or self.numbering or self.seen - store.exact.length < beginnings_end:
-            origins = self._origins(self._positions(store.exact.length)[..., : blocks * store.block_tokens])
-        store.seal(blocks, origins)
+        """Neither padding nor first tokens may shape an encoding. The plainer the case, the fewer launches say so."""
+        store, count = self.store, blocks * self.store.block_tokens
+        start = self.seen - store.exact.length
+        if self.keeper.chosen or self.numbering:
+            positions = self._positions(store.exact.length)[..., :count]
+            store.seal(blocks, self._origins(positions, earliest=0 if self.keeper.chosen else start))
+        elif start >= (self.first.end if self.first else self.padding.end):
+            store.seal(blocks, Origins())
+        elif self.padding.real is None:
+            store.seal(blocks, Origins(), unusable=self._first_count - start)
+        else:
+            usable = self.padding.between(start, start + count)
+            if self.first:
+                positions = torch.arange(start, start + count, device=self._device)
+                usable = usable & (positions > self.first.positions[..., -1:])
+            store.seal(blocks, Origins(usable))
 
     def _positions(self, count: int) -> Tensor:
         """`[batch or 1, heads or 1, count]`: those of the latest stored tokens."""
@@ -283,12 +293,13 @@ class History:
             return chosen.narrow(2, chosen.shape[2] - count, count).long()
         return torch.arange(self.seen - count, self.seen, device=self._device).view(1, 1, -1)
 
-    def _origins(self, positions: Tensor) -> Origins:
-        """Of the tokens at these positions. Neither padding nor first tokens may shape an encoding."""
+    def _origins(self, positions: Tensor, earliest: int = 0) -> Origins:
+        """Of the tokens at these positions, none of which lies before `earliest`."""
         ranks, given = self.padding.ranks(positions), None
         if self.numbering:
-            self.numbering = self.numbering.settled(self.padding)
-            given = self.numbering.of(positions, ranks)
+            if not self.numbering.can_stay_pending(self.seen):
+                self.numbering = self.numbering.settled(self.padding)
+            given = self.numbering.of(positions, ranks, earliest)
         return Origins(ranks >= self._first_count, given)
 
 

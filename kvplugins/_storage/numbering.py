@@ -17,15 +17,29 @@ class Numbering:
     shifts: Tensor | None = None
     """`[batch, positions]` on the CPU, up to the last change. Later tokens have the last column's."""
     pending: tuple[tuple[int, Tensor], ...] = ()
-    """The first position and the ids of the latest updates. Looking at them can wait, since it waits for a device."""
+    """The first position and the ids of the latest updates. Looking at them waits for a device, so no step does.
+
+    All layers share these tensors, until there are so many that they are joined.
+    """
 
     def extended(self, seen: int, ids: Tensor, padding: Padding) -> "Numbering":
         """With the ids `[batch, tokens]` of new tokens that follow `seen` earlier ones."""
         extended = Numbering(self.shifts, (*self.pending, (seen, ids)))
-        return extended.settled(padding) if len(extended.pending) > _MAX_PENDING else extended
+        if len(extended.pending) <= _MAX_PENDING:
+            return extended
+        if not extended.can_stay_pending(seen + ids.shape[1]):
+            return extended.settled(padding)
+        prompt, *later = extended.pending
+        return Numbering(self.shifts, (prompt, (later[0][0], torch.cat([ids for _, ids in later], 1))))
+
+    def can_stay_pending(self, seen: int) -> bool:
+        """Whether the pending ids lie on an accelerator, and leave out no token from their first up to `seen`."""
+        if not self.pending or any(ids.is_cpu for _, ids in self.pending):
+            return False
+        return self.pending[0][0] + sum(ids.shape[1] for _, ids in self.pending) == seen
 
     def settled(self, padding: Padding) -> "Numbering":
-        """With nothing pending, as the methods below need it."""
+        """With nothing pending, as `cropped` and `selected` need it."""
         if not self.pending:
             return self
         ids = torch.cat([ids for _, ids in self.pending], 1).cpu()
@@ -47,11 +61,26 @@ class Numbering:
         sources[:, columns] = columns.where(is_known, 0)
         return Numbering(_trimmed(shifts.gather(1, sources.cummax(1).values)))
 
-    def of(self, positions: Tensor, ranks: Tensor) -> Tensor:
-        """The ids of the tokens at `positions`, which have these `ranks`. An id below 0 counts as 0."""
+    def of(self, positions: Tensor, ranks: Tensor, earliest: int) -> Tensor:
+        """The ids of the tokens at `positions`, from `earliest` on, which have these `ranks`. One below 0 counts as 0.
+
+        Nothing may be pending, unless it `can_stay_pending`.
+        """
+        if not self.pending:
+            return self._shifted(positions, ranks)
+        needed = [(start, ids) for start, ids in self.pending if start + ids.shape[1] > earliest]
+        start, ids = needed[0][0], torch.cat([ids for _, ids in needed], 1).to(ranks.device)
+        columns = (positions - start).clamp_min(0).expand(len(ids), -1, -1)
+        given = ids.gather(1, columns.flatten(1)).view(columns.shape).clamp_min(0)
+        return given if start <= earliest else given.where(positions >= start, self._shifted(positions, ranks))
+
+    def _shifted(self, positions: Tensor, ranks: Tensor) -> Tensor:
         if self.shifts is None:
             return ranks
-        shifts = self.shifts.to(ranks.device)
+        if ranks.device.type == "cuda":  # a copy from pinned memory does not wait
+            shifts = self.shifts.pin_memory().to(ranks.device, non_blocking=True)
+        else:
+            shifts = self.shifts.to(ranks.device)
         columns = positions.clamp(0, shifts.shape[1] - 1).expand(len(shifts), -1, -1)
         return (ranks + shifts.gather(1, columns.flatten(1)).view(columns.shape)).clamp_min(0)
 

@@ -32,11 +32,18 @@ class Padding:
 
     def first_positions(self, count: int, device: torch.device) -> Tensor:
         """`[batch or 1, 1, count]`: where each row's first real tokens are, or will be."""
-        ranks = torch.arange(count, device=device)
         if self.real is None:
-            return ranks.view(1, 1, -1)
+            return torch.arange(count, device=device).view(1, 1, -1)
         totals = torch.nn.functional.pad(self.real, (0, count), value=True).cumsum(1)
-        return torch.searchsorted(totals, (ranks + 1).expand(len(totals), -1).contiguous()).unsqueeze(1)
+        ordinals = torch.arange(1, count + 1, device=device).expand(len(totals), -1).contiguous()
+        return torch.searchsorted(totals, ordinals).unsqueeze(1)
+
+    def between(self, start: int, end: int) -> Tensor:
+        """Boolean `[batch, 1, end - start]`: whether these positions are real. There must be padding."""
+        assert self.real is not None
+        real = self.real[:, None, start:end]
+        missing = end - start - real.shape[2]
+        return torch.nn.functional.pad(real, (0, missing), value=True) if missing else real
 
     def ranks(self, positions: Tensor) -> Tensor:
         """Each of `positions`, `[batch or 1, heads or 1, tokens]`, among the real tokens of its row.

@@ -1,6 +1,7 @@
 """The tokens of one layer: sealed blocks, then exact tokens. It knows nothing of their positions."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -32,10 +33,10 @@ class Store:
         self.exact = Chain(
             tokens, Home(device=keys.device, placement=None if codec else placement, layer_index=layer.index)
         )
+        self._needs_slabs: bool | None = None
         block = tokens
         if codec:  # one block of ones shows the shapes that the codec makes
-            ones = {name: x.new_ones((*x.shape[:2], self.block_tokens, x.shape[3])) for name, x in tokens.items()}
-            block = self._encoder.encode(ones, Origins())
+            block = self._encoder.encode(_ones_like(tokens, self.block_tokens), Origins())
         home = Home(
             device=keys.device, placement=placement, layer_index=layer.index, tokens_per_entry=self.block_tokens
         )
@@ -66,15 +67,16 @@ class Store:
         self.sealed.select(rows)
         self.exact.select(rows)
 
-    def seal(self, count: int, origins: Origins) -> None:
-        """Encode the oldest `count` blocks of exact tokens, with which `origins` start."""
+    def seal(self, count: int, origins: Origins, unusable: int = 0) -> None:
+        """Encode the oldest `count` blocks of exact tokens, with which `origins` start. See `Encoder.slabs`."""
         if self.exact.in_graph:
             self._warn_about_gradients()
         size = self.block_tokens
         oldest = without(self.exact.on_device(), back=self.exact.length - count * size)
         tokens = concatenated([piece.entries for piece in oldest])
         self.sealed.reserve(count)
-        for blocks in self._encoder.slabs(tokens, origins):
+        self._needs_slabs = self._encoder.measured(tokens).needs_slabs
+        for blocks in self._encoder.slabs(tokens, origins, unusable):
             self.sealed.append(blocks)
         self.exact.drop(front=count * size)
 
@@ -126,4 +128,13 @@ class Store:
     @property
     def _encoder(self) -> Encoder:
         assert self.codec is not None
-        return Encoder(self.codec, self.sites)
+        return Encoder(self.codec, self.sites, self._needs_slabs)
+
+
+def _ones_like(tokens: Entries, count: int) -> Entries:
+    """So many tokens of ones. Keys and values of one dtype share them, which saves a launch."""
+    widest = max(tokens.values(), key=lambda x: x.shape[3])
+    ones, rows = widest.new_ones(widest.shape[:2].numel() * count * widest.shape[3]), (*widest.shape[:2], count)
+    return {
+        name: ones[: math.prod(rows) * x.shape[3]].view(*rows, x.shape[3]).to(x.dtype) for name, x in tokens.items()
+    }
