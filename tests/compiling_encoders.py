@@ -1,14 +1,13 @@
 """Compiles the Triton encoders for a GPU that need not be there: `python compiling_encoders.py 90`.
 
-It prints a line of JSON for each kernel. It must run without TRITON_INTERPRET.
+It prints a line of JSON for each kernel. It needs an empty TRITON_CACHE_DIR, and no TRITON_INTERPRET.
 """
 
+import io
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from contextlib import redirect_stdout
 
 import torch
 import triton
@@ -46,18 +45,15 @@ def source_of(launch, backend):
 def report(launch, others, target):
     backend = triton.compiler.make_backend(target)
     source = source_of(launch, backend)
-    compiled = triton.compile(triton.compiler.ASTSource(launch.kernel, *source), target, launch.options)
-    ptx = compiled.asm["ptx"]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        architecture = re.search(r"\.target (sm_\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--fmad=false", f"--gpu-name={architecture}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    with triton.knobs.nvidia.scope(), redirect_stdout(io.StringIO()) as printed:
+        triton.knobs.nvidia.dump_ptxas_log = True
+        compiled = triton.compile(triton.compiler.ASTSource(launch.kernel, *source), target, launch.options)
+    ptx, log = compiled.asm["ptx"], printed.getvalue()
     return {
         "name": launch.kernel.__name__,
-        "architecture": architecture,
+        "capability": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
-        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
         "shared": compiled.metadata.shared,
         "has_wide_loads": "ld.global.v4" in ptx,
         "is_one_variant": all(

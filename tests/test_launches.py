@@ -12,6 +12,7 @@ from counting import counting, meta_as_cuda
 from kvplugins._storage import coding, numbering
 from kvplugins._storage.numbering import Numbering
 from kvplugins._storage.padding import Padding
+from kvplugins._storage.scratch import needs_scratch
 from kvplugins_policies.kernels import gpu_encoding
 from kvplugins_policies.kivi import Kivi
 from launching import LAYER, META, MetaCalibrated, counted_updates
@@ -88,6 +89,23 @@ def test_only_a_codec_that_takes_no_temporary_memory_gets_a_prefill_at_once():
         counted_updates(codec, [8192 + 16])
     assert direct.calls == [1, 1, 1, 1, 512, 512]  # for the shapes, for the measurement, and all
     assert hungry.calls == [1, 1, 1, 1, *[32] * 32]
+
+
+@pytest.mark.parametrize(
+    ("function", "needs"),
+    [
+        (lambda x: x.new_empty(3).view(torch.int16)[1:], False),
+        (lambda x: x.new_empty(3).copy_(x.mT[0]), False),
+        (lambda x: x.new_empty(3).copy_(x.mT.contiguous()[0]), True),
+        (lambda x: [x.new_empty(9), x.new_empty(3)][1], True),
+        (lambda x: x.sort().values, True),
+        (lambda x: x.to_sparse().to_dense(), True),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_scratch_is_any_memory_but_the_allocated_results(function, needs, mode):
+    with mode():
+        assert needs_scratch(lambda tokens: {"y": function(tokens["x"])}, {"x": torch.ones(3, 3)}) == needs
 
 
 def test_the_torch_quantizer_takes_no_more_memory_for_a_longer_prefill():

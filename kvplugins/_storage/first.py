@@ -43,7 +43,9 @@ class FirstTokens:
             return self.with_tokens(tokens, self.positions - seen)
         if self.end == self.count <= count_of(tokens):  # with no padding, they are simply the first columns
             dense = torch.contiguous_format
-            return replace(self, tokens={name: x[:, :, : self.count].clone(memory_format=dense) for name, x in tokens.items()})
+            return replace(
+                self, tokens={name: x[:, :, : self.count].clone(memory_format=dense) for name, x in tokens.items()}
+            )
         return self.with_tokens(tokens, self.positions)
 
     def with_tokens(self, tokens: Entries, columns: Tensor) -> "FirstTokens":

@@ -61,6 +61,18 @@ def find_runs(
 
 
 @triton.jit
+def _cos_and_sin(phase: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """By Taylor's series around the nearest quarter turn. `tl.cos` must serve any angle, and spills registers for it."""
+    quarters = (phase + (1 << 29)) >> 30
+    x = (phase - (quarters << 30)).to(tl.float32) * _RADIANS_PER_PHASE
+    square = x * x
+    cos = 1 + square * (-1 / 2 + square * (1 / 24 + square * (-1 / 720 + square * (1 / 40320))))
+    sin = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
+    is_odd, sign = (quarters & 1) != 0, tl.where((quarters & 2) != 0, -1.0, 1.0)
+    return sign * tl.where(is_odd, -sin, cos), sign * tl.where(is_odd, cos, sin)
+
+
+@triton.jit
 def _positions_of(runs: tl.tensor, RUNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """As `transform.positions_of`."""
     token = tl.arange(0, _BLOCK)
@@ -73,7 +85,15 @@ def _positions_of(runs: tl.tensor, RUNS: tl.constexpr) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit(
-    do_not_specialize=["x", "positions", *_SIZES, "by_token", "positions_by_row", "positions_by_head", "positions_by_block"]
+    do_not_specialize=[
+        "x",
+        "positions",
+        *_SIZES,
+        "by_token",
+        "positions_by_row",
+        "positions_by_head",
+        "positions_by_block",
+    ]
 )
 def find_coordinates(
     x: tl.tensor,
@@ -119,9 +139,9 @@ def find_coordinates(
             rate = tl.load(turns + 2 * TURNED + channel, channel < TURNED, other=0)
             is_fast = tl.load(turns + 3 * TURNED + channel, channel < TURNED, other=0) != 0
             phase = -tl.where(is_fast, fast_positions[:, None], slow_positions[:, None]) * rate
-            angle = phase.to(tl.float32) * _RADIANS_PER_PHASE
+            cos, sin = _cos_and_sin(phase)
             other = tl.load(tokens + partner, sign != 0, other=0.0).to(tl.float32)
-            own = own * tl.cos(angle) + other * sign.to(tl.float32) * tl.sin(angle)
+            own = own * cos + other * sign.to(tl.float32) * sin
         weights = tl.load(analysis + row * DIM + channels[:, None], (row < DIM) & (channels[:, None] < DIM), other=0.0)
         found = tl.dot(own, weights, found, input_precision="ieee")
     tl.store(coordinates + (block * DIM + row) * _BLOCK + token[:, None], found, row < DIM)

@@ -38,7 +38,12 @@ def _magnitude(notches: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(
-    coordinates: tl.tensor, is_usable: tl.tensor, row: tl.tensor, start: tl.tensor, DIM: tl.constexpr, TOKENS: tl.constexpr
+    coordinates: tl.tensor,
+    is_usable: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Some tokens, with zeros for those that are not usable; and which are."""
     token = start + tl.arange(0, TOKENS)[None, :]
