@@ -29,7 +29,7 @@ def _memory_of(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
 
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.outputs: list[Tensor] = []
         self.allocated: list[Tensor] = []
         self.saw_foreign_operator = False

@@ -1,6 +1,6 @@
 """Decides whether the Triton encoders may run, by checking each compiled variant against the reference on first use.
 
-Each function returns None where torch should do the work, and has then said why, once. Only a check waits for the device.
+Each function returns None where torch should do the work, and warns of that once. Only a check waits for the device.
 """
 
 import warnings

@@ -1,4 +1,4 @@
-"""`analysis.analyse` as two Triton kernels: one finds the runs, and one turns tokens back and takes them to coordinates.
+"""`analysis.analyse` as two Triton kernels: one finds the runs, and one the coordinates.
 
 The second reads the tokens where they lie. It passes over a block with no usable token, whose coordinates are then
 whatever the memory held; no fitter looks at those. Import it only where triton is installed.
@@ -62,7 +62,7 @@ def find_runs(
 
 @triton.jit
 def _cos_and_sin(phase: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """By Taylor's series around the nearest quarter turn. `tl.cos` must serve any angle, and spills registers for it."""
+    """By Taylor's series around the nearest quarter turn. `tl.cos` serves any angle, and so spills registers."""
     quarters = (phase + (1 << 29)) >> 30
     x = (phase - (quarters << 30)).to(tl.float32) * _RADIANS_PER_PHASE
     square = x * x

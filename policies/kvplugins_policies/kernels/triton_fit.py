@@ -53,7 +53,7 @@ def _tile(
 
 @triton.jit
 def _widths(energies: tl.tensor, is_row: tl.tensor, bits: tl.tensor, gain_table: tl.tensor) -> tl.tensor:
-    """Spend `bits` on the largest gains, and among equals on the first. Gains are in the order of their bit patterns."""
+    """Spend `bits` on the largest gains, and among equals on the first. Gains sort as their bit patterns do."""
     width = tl.arange(0, _MAX_WIDTH + 1)[None, :]
     gains = energies[:, None] * tl.load(gain_table + width, width < _MAX_WIDTH, other=0.0)
     gains = tl.where(is_row[:, None] & (width < _MAX_WIDTH), gains.to(tl.int32, bitcast=True), -1)

@@ -75,7 +75,7 @@ def quantize_groups(
     TILE_DEPTH: tl.constexpr,
     TILE_LANES: tl.constexpr,
 ) -> None:
-    """The strides of `x` come in `UNIT`s of elements. If that is over 1, it tells the compiler that loads can be wide."""
+    """The strides of `x` come in `UNIT`s of elements. One over 1 tells the compiler that loads can be wide."""
     GROUPS: tl.constexpr = (LANES + GROUP - 1) // GROUP
     TILES: tl.constexpr = (DEPTH + TILE_DEPTH - 1) // TILE_DEPTH
     PER_BYTE: tl.constexpr = 8 // BITS
