@@ -13,6 +13,7 @@ from kvplugins._storage import coding, numbering
 from kvplugins._storage.numbering import Numbering
 from kvplugins._storage.padding import Padding
 from kvplugins._storage.scratch import needs_scratch
+from kvplugins_policies.calibrated import encoding
 from kvplugins_policies.kernels import gpu_encoding
 from kvplugins_policies.kivi import Kivi
 from launching import LAYER, META, MetaCalibrated, counted_updates
@@ -146,3 +147,13 @@ def test_without_triton_encoding_says_so_once(monkeypatch):
     with meta_as_cuda(), pytest.warns(UserWarning, match="triton is not usable") as warned:
         shapes = [Kivi().encode(torch.empty(1, 1, 1, 32, 8, device=META), site)["codes"].shape for _ in range(2)]
     assert len(warned) == 1 and shapes == [(1, 1, 1, 4, 32)] * 2
+
+
+def test_a_device_reports_too_many_runs_with_its_next_block_and_once(recwarn):
+    overflow = encoding._Overflow(torch.device("cpu"))
+    overflow.flag = torch.ones_like(overflow.flag)  # apart from the host's copy, as on a device
+    warnings_so_far = []
+    for _ in range(4):
+        overflow.report()
+        warnings_so_far.append(sum("more than 7 gaps" in str(warning.message) for warning in recwarn))
+    assert warnings_so_far == [0, 1, 1, 1] and not overflow.flag
