@@ -1,12 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: test demo install
+.PHONY: test demo gpu install
 
 test: .venv/tox
 	.venv/bin/tox run
 
 demo: install
 	.venv/bin/python examples/demo.py
+
+gpu: install
+	.venv/bin/python benchmarks/gpu.py
 
 install: .venv/installed
 

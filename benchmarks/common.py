@@ -61,13 +61,40 @@ def maker(model, name):
 
 
 def filled(model, name, tokens, rows=1, room=64):
-    """A cache that holds random keys and values. Decoding takes the same time on them, and they need no prefill."""
-    cache = maker(model, name)(tokens + room)
+    """A cache that holds random keys and values. Decoding takes the same time on them, and they need no prefill.
+
+    `name` is a spec, the name of a stock cache, or an empty cache.
+    """
+    cache = maker(model, name)(tokens + room) if isinstance(name, str) else name
     layer = kvplugins.plan(model).layers[0].layer
     x = torch.randn(rows, layer.heads, tokens, layer.key_dim, dtype=model.dtype, device=model.device)
     for index in range(layer.count):
         cache.update(x, x, index)
     return cache
+
+
+class Stepper:
+    """Calling it decodes one more token in each row. It gives the model no mask and never reads the device."""
+
+    def __init__(self, forward, cache, rows=1, device=None):
+        self._forward, self._cache = forward, cache
+        self._ids = torch.ones(rows, 1, dtype=torch.long, device=device or forward.device)
+        self._positions = self._ids * int(cache.get_seq_length())
+
+    def __call__(self):
+        self._forward(input_ids=self._ids, position_ids=self._positions, cache=self._cache)
+        self._positions = self._positions + 1
+
+
+def median_seconds(device, works, rounds, repeats):
+    """Of one call of each of `works`. They take turns of `repeats` calls, after a turn to warm up."""
+
+    def turn(work):
+        for _ in range(repeats):
+            work()
+
+    times = [{name: measure.seconds(device, turn, work) for name, work in works.items()} for _ in range(rounds + 1)]
+    return {name: median(each[name] for each in times[1:]) / repeats for name in works}
 
 
 def available(model, names):

@@ -147,21 +147,6 @@ def eager(options):
         print(f"{model_type:8} stock {added[DYNAMIC]:+6.1f} ms  {ratios}")
 
 
-def llama8b(options):
-    """tokens/s on a random Llama-8B-shaped model at batch 16 x 8,192 tokens, bfloat16; needs an accelerator"""
-    if options.device == "cpu":
-        print("skipped: pass --device cuda")
-        return
-    config = transformers.LlamaConfig(
-        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=16384
-    )
-    with torch.device(options.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    ms = step_ms(model, {name: filled(model, name, 8192, rows=16) for name in (DYNAMIC, "kivi")}, rows=16)
-    for name in ms:
-        print(f"{name:14} {16e3 / ms[name]:7.1f} tokens/s  {ms[DYNAMIC] / ms[name]:.2f}x")
-
-
 def plot(options):
     """step time against context, drawn into the file that --plot names"""
     if not options.plot:
@@ -193,4 +178,4 @@ def configure(parser):
 
 
 if __name__ == "__main__":
-    run(__doc__, [context, short, prefill, batch, growth, bandwidth, layers, eager, llama8b, plot], configure)
+    run(__doc__, [context, short, prefill, batch, growth, bandwidth, layers, eager, plot], configure)

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import CompileConfig
 
 import kvplugins
 from calls import assert_matches_reference, cut, random_call
 from kvplugins_conformance import cases
 from kvplugins_policies.kernels import tiled
-from models import SMALL_KIVI, build, close, generate, layers_config, left_padded, noise
+from models import SMALL_KIVI, build, close, generate, layers_config, left_padded, noise, tokens
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
@@ -119,3 +120,34 @@ def test_decoding_never_waits_for_the_device(switch, monkeypatch):
 def test_conformance(spec):
     results = [case.result() for case in cases(spec, device="cuda")]
     assert [result for result in results if result.status == "failed"] == []
+
+
+COARSE = "kivi(group_size=4, residual=2)"
+
+
+@needs_cuda
+@pytest.mark.parametrize("spec", ["auto", COARSE])
+def test_generate_compiles_static_into_a_cuda_graph(spec):
+    torch._dynamo.reset()
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    model, (ids, mask) = build("gemma2", num_hidden_layers=2).cuda(), (x.cuda() for x in left_padded([6, 3]))
+    found = generate(model, ids, f"{spec}+static", 20, mask, compile_config=CompileConfig(fullgraph=True))
+    close(found.logits, generate(model, ids, spec, 20, mask).logits, 1e-2)
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@needs_cuda
+@pytest.mark.parametrize("spec", ["auto", COARSE])
+def test_a_step_captured_by_hand_goes_on_counting(spec):
+    model, ids = build("mistral", num_hidden_layers=1).cuda(), tokens(30).cuda()
+    growing, fixed = (kvplugins.make_cache(model, spec + rest) for rest in ("", "+static(max_length=30)"))
+    for piece in ids[:, :12].split([10, 1, 1], 1):  # the kernels check themselves in these
+        model(piece, cache=growing), model(piece, cache=fixed)
+    graph, token = torch.cuda.CUDAGraph(), ids[:, :1].clone()
+    with torch.cuda.graph(graph):
+        logits = model(token, cache=fixed).logits
+    for piece in ids[:, 12:].split(1, 1):
+        token.copy_(piece)
+        graph.replay()
+        close(logits, model(piece, cache=growing).logits, 1e-2)
+    assert fixed.get_seq_length() == 30
