@@ -92,7 +92,7 @@ def test_bits_is_the_mean_with_scales_and_the_plan_knows_it(bits):
 @pytest.mark.parametrize("name", ["bart", "mimo_v2_flash"])
 def test_the_plan_has_the_shapes_that_were_measured(name):
     plan = kvplugins.plan(calibrated(name), "calibrated")
-    assert 0 < plan.nbytes(10**4) < kvplugins.plan(calibrated(name)).nbytes(10**4) / 4
+    assert 0 < plan.nbytes(10**4, 0) < kvplugins.plan(calibrated(name)).nbytes(10**4, 0) / 4
 
 
 def test_a_model_that_cannot_continue_by_chunks_is_measured_token_by_token():

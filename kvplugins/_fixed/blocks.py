@@ -138,8 +138,8 @@ class Blocks:
         keys, values = (after[name].detach()[:, :, :columns] for name in (KEYS, VALUES))
         fresh = list(self._coder.slabs(keys, values, labels))
         for name, old in zip(fresh[0], self.tensors):
-            tokens = KEYS if name.startswith("keys.") else VALUES
-            differs = (after[tokens] != before[tokens])[:, :, :columns].unflatten(2, (-1, size))
+            source = KEYS if name.startswith("keys.") else VALUES
+            differs = (after[source] != before[source])[:, :, :columns].unflatten(2, (-1, size))
             is_changed = its_heads(differs.any(4).any(3), name, old)
             is_changed = is_changed.view(*is_changed.shape, *[1] * (old.ndim - 3))
             old.copy_(torch.cat([slab[name] for slab in fresh], 2).where(is_changed, old))

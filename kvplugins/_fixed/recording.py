@@ -43,10 +43,8 @@ class Recording:
         self._tail = {name: x.index_select(0, rows) for name, x in self._tail.items()}
         self._by_row = {name: x.index_select(0, rows) for name, x in self._by_row.items()}
         self._blocks = [x.index_select(0, rows) for x in self._blocks]
-        self._updates = [
-            _Update(*(None if x is None else x.index_select(0, rows) for x in vars(update).values()))
-            for update in self._updates
-        ]
+        for update in self._updates:
+            vars(update).update({name: x.index_select(0, rows) for name, x in vars(update).items() if x is not None})
 
     def replay(self, buffers: Buffers, tokens: int) -> None:
         """Make `buffers` as if only the first `tokens` of the recording had come."""

@@ -30,6 +30,8 @@ class FixedStep:
         """`length` is the number of the model's columns. `first` is empty, or the first keys, values and positions."""
         self.span, self.length = span, length
         self._coder, self._tail, self._blocks, self._first = coder, tail, blocks, first
+        self.offered = coder is not None
+        """Whether the codec may be asked to attend."""
         self._decoded: dict[Role, Tensor] = {}
 
     def decoded(self, role: Role) -> Tensor:
@@ -70,7 +72,7 @@ class FixedStep:
         sink_logits: Tensor | None = None,
     ) -> Tensor | None:
         """As `Step.attend`. Only a mask hides the columns that are not filled yet."""
-        if self._coder is None or mask is None or mask.shape[-1] != self.length:
+        if not (self.offered and self._coder) or mask is None or mask.shape[-1] != self.length:
             return None
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, mask, sink_logits)):
             return None
@@ -91,7 +93,7 @@ class FixedStep:
         """The layer is about to change, and someone still has this step's handles."""
         self.decoded("keys")
         self.decoded("values")
-        self._coder = None
+        self.offered = False
 
     def _first_columns(self) -> Tensor:
         positions, span = self._first[2], self.span

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._attention.handles import Handle
+from .._attention.step import Step
 from .._eviction.declarations import rewrites
 from .._plan import LayerPlan, Plan
 from .._policy import Retention, Score, Window
@@ -118,7 +119,7 @@ class _Run:
             self._note_tokens(layer_idx, role, returned[:, :, : columns.shape[2]].float().cpu(), columns, seen)
         if isinstance(keys := result[0], Handle):
             keys.step.offered &= self._fused
-            if keys.step.selector:
+            if isinstance(keys.step, Step) and keys.step.selector:
                 reads_some = seen + 1 - self._paddings > keys.step.selector.rule.budget
                 self._first_lossy_layer[reads_some] = self._first_lossy_layer[reads_some].clamp(max=layer_idx)
         return result

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +14,15 @@ _PROBE_QUERIES, _PROBE_TOKENS = 2, 5
 _collector = compat.output_collector()
 _verdicts: dict[tuple[object, ...], bool] = {}
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-@torch.compiler.assume_constant_result
+
+def _constant(function: _Function) -> _Function:
+    """A compiler calls it once, while it traces. So it must take nothing that the graph computes."""
+    return torch.compiler.assume_constant_result(function)
+
+
+@_constant
 def is_stock(function: Any) -> bool:
     """Whether this is the eager attention of one of transformers' model files, and not a wrapper or a patch."""
     code = getattr(function, "__code__", None)
@@ -40,7 +47,7 @@ def weights_are_wanted(module: torch.nn.Module) -> bool:
     return any("attentions" in name for name in _collector.get() or ()) or _shows_its_weights(module)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _shows_its_weights(module: torch.nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
     return keeps_requests_to_itself(type(module).forward) or not all(map(compat.is_collecting_hook, hooks))
@@ -65,7 +72,7 @@ def is_ordinary(
     return _is_ordinary(function, module, shape, query.device, numbers, others, given.get("s_aux"))
 
 
-@torch.compiler.assume_constant_result  # so it takes nothing that a graph computes
+@_constant
 def _is_ordinary(
     function: Callable[..., Any],
     module: Any,
