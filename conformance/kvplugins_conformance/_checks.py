@@ -320,7 +320,9 @@ def _inputs_shapes(subject: Subject, layers: list[Any]) -> Programs:
 
 
 def _turns_keys(layer: Any) -> bool:
-    """Such a layer needs all the channels that its rotation names."""
+    """Such a layer needs all the channels that its rotation names. A codec asks for positions to undo it."""
+    if (codec := sealing(layer)) and codec.needs_positions:
+        return True
     score = score_of(layer)
     return repositions(layer) or (score is not None and "rotation" in score.needs)
 

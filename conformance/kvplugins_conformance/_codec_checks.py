@@ -14,7 +14,7 @@ import kvplugins
 from ._checks import Programs, run_all
 from ._driver import Driver, run
 from ._fused import has_attend
-from ._subject import HEADS, WIDTH, Subject, sealing
+from ._subject import HEADS, LONGEST, WIDTH, Subject, bound, sealing
 from ._verdicts import expect, expect_close, random_state_kept
 
 _ROWS, _BLOCKS = 3, 5
@@ -92,9 +92,13 @@ def _attending(subject: Subject, layers: list[Any]) -> Programs:
         # Rows go on sharing their exact tokens until a short step is decoded, so the first ones here are longer.
         beams = [("select", 1, 1, 0), ("mode", "attend"), ("update", 37), ("select", 2, 0, 1), ("update", 9)]
         swaps = [("select", 1, 2, 0), ("steps", 1), ("select", 1, 2, 0), ("steps", 1)]  # one seals no block
-        loud = [("gain", 20.0), ("update", 9), ("gain", 1.0)]
         yield [("reset", 2, "float32", "float32", 32, 32, 2, 6), prompt, *beams, *steps, *swaps, ("update", 3)]
-        yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *loud, *beams, *steps]
+        yield [("reset", 2, "bfloat16", "bfloat16", 16, 8, 2, 6), ("pad", 0, 5), prompt, *steps, ("update", 3)]
+        yield [("reset", 2), ("gain", 20.0), prompt, ("select", 1, 1, 0), ("mode", "attend"), ("update", 9)]
+    # As a window begins to slide, it has passed the first tokens of one row, and not yet those of a padded one.
+    for held in sorted({bound(layer) or 0 for layer in layers if has_attend(layer)}):
+        if 0 < held <= LONGEST:
+            yield [("reset", 2), ("pad", 0, 3), ("update", held + 1), ("mode", "attend"), ("steps", 2)]
 
 
 def _attention_fused(subject: Subject) -> None:

@@ -88,7 +88,7 @@ def _schedule(subject: Subject, score: kvplugins.Score) -> Programs:
 def _padding(subject: Subject, score: kvplugins.Score) -> Programs:
     """A padded row keeps what it keeps alone, also if it has one real token at first, or none."""
     prompt = _prompt(subject)
-    start = [("reset", 3), ("pad", subject.long, prompt - 1, prompt + 2)]
+    start = [("reset", 4), ("pad", 2, subject.long, prompt - 1, prompt + 2)]
     yield [*start, ("update", prompt), ("update", prompt), *_past_a_scoring(score)]
 
 

@@ -13,7 +13,7 @@ import kvplugins
 from . import _oracle
 from ._model import Answer
 from ._oracle import Format, Oracle, Token, real_tokens
-from ._subject import sealing
+from ._subject import LONGEST, sealing
 
 _REAL_SLACK = 3  # a tolerance is declared for noise, and a real model has channels that are far larger than the rest
 
@@ -49,6 +49,16 @@ def _nearest(found: Tensor, row: list[Token], form: Format, head: int) -> list[T
         return []
     candidates = torch.cat([x[head].float() for x in form.contents(row)], 1)
     return [row[index] for index in torch.cdist(found.nan_to_num(0, 0, 0), candidates).argmin(1).tolist()]
+
+
+def _mix_up(found: Tensor, truth: Tensor, tokens: list[Token], row: list[Token], form: Format, head: int) -> str:
+    """A line for a failure, if other tokens of the `row` came in place of `tokens`."""
+    if len(row) > LONGEST:  # the search takes quadratic time and memory
+        return ""
+    seen, recognized = (_nearest(x, row, form, head) for x in (found, truth))
+    if real_tokens(seen) != real_tokens(tokens) == real_tokens(recognized):
+        return f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}\n"
+    return ""
 
 
 def check_shapes(answer: Answer, rows: int, form: Format) -> None:
@@ -89,11 +99,8 @@ def check_kv(
             try:
                 lossy = check_tokens(layer, found[row, head], truth, tokens, earlier, oracle, form)
             except AssertionError as error:
-                cause = str(error)
-                seen, recognized = (_nearest(x, earlier + fresh, form, head) for x in (found[row, head], truth))
-                if real_tokens(seen) != real_tokens(tokens) == real_tokens(recognized):
-                    cause = f"expected the tokens {_brief(tokens)}, got what looks like {_brief(seen)}\n{cause}"
-                raise AssertionError(f"row {row}, head {head}: {cause}") from None
+                mix_up = _mix_up(found[row, head], truth, tokens, earlier + fresh, form, head)
+                raise AssertionError(f"row {row}, head {head}: {mix_up}{error}") from None
             changed.append((row, head, tokens, lossy, found[row, head]))
     return changed
 

@@ -1,4 +1,4 @@
-"""Thirty policies with one mistake each, and fifteen that are odd but sound."""
+"""Thirty policies with one mistake each, of which one breaks no rule, and fifteen that are odd but sound."""
 
 import copy
 import math
@@ -783,7 +783,6 @@ FAULTS = {
     "mask_of_first_tile": (MaskOfFirstTile, "{name}"),
     "window_less_one": (WindowLessOne, "{name}"),
     "recent_of_longest_row": (RecentOfLongestRow, "{name}(budget=12)"),
-    "tiled_heads": (TiledHeads, "{name}(keep=0.5)"),
     "unrotates_by_column": (UnrotatesByColumn, "{name}(keep=0.5)"),
     "state_by_layer": (StateByLayer, "{name}(budget=12)"),
     "hoards_queries": (HoardsQueries, "{name}(budget=12)"),
@@ -816,4 +815,6 @@ SOUND = {
     "dirty_memory": (DirtyMemory, "{name}"),
     "staircase": (Staircase, "{name}"),
     "token_major": (TokenMajor, "{name}"),
+    # Written as a fault, but it keeps every rule: a score may rank tokens by any queries of its row, however poorly.
+    "tiled_heads": (TiledHeads, "{name}(keep=0.5)"),
 }
