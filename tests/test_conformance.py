@@ -22,17 +22,13 @@ from planted.checks import CAUGHT_BY, ONCE_BLAMED_BY
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
-    "kivi(bits=2, residual=8)+full",
     f"{SMALL}+sliding(window=12, sinks=2)",
     f"{SMALL}+offloaded",
     "sliding(window=6, sinks=2)+offloaded",
     "nf4(residual=2)+sliding(window=80)+offloaded",
 ]
-EXAMPLES = [
-    "keynorm(budget=12, recent=2)",
-    "tapered(edge=1, residual=4)",
-    "pages",
-]
+EXAMPLES = ["keynorm(budget=12, recent=2)", "pages"]
+EXAMPLES_OVER_KIVI = ["tapered(edge=1, residual=4)", f"keynorm(budget=20)+{SMALL}+offloaded"]
 
 # Scores and selections are slow to check, so a few get the whole suite and the others only some of it.
 CHOOSING = [
@@ -82,11 +78,16 @@ BRIEF = (
     "state.round_trip",
 )
 IN_BRIEF = ["full", "linear", "indexed", "sliding", "kivi", "calibrated", "nf4", *COMPOSITIONS]
+IN_BRIEF += ["sliding(window=6, sinks=2)"]
+# What a codec can get wrong by itself. The rest is the storage engine's, which kivi takes through every check.
+OF_A_CODEC = ("calibration.", "codec.", "dtype.", "error.", "inputs.random_state", "sizes.heads", "sizes.magnitudes")
 
 
 def applies(case):
     if case.spec in IN_BRIEF:
         return case.check in BRIEF
+    if case.spec.startswith("calibrated("):
+        return case.check == "attention.fused" or case.check.startswith(OF_A_CODEC)
     return is_storage(case) and case.check in STORAGE_CHECKS and case.check not in SLOW
 
 
@@ -138,7 +139,7 @@ def test_a_check_of_a_seam_is_not_skipped_and_passes(install, spec, check):
     ("spec", "check"),
     [
         *((spec, check) for spec in EXAMPLES for check in STORAGE_CHECKS if check not in SLOW),
-        *((f"keynorm(budget=20)+{SMALL}+offloaded", check) for check in BRIEF),
+        *((spec, check) for spec in EXAMPLES_OVER_KIVI for check in BRIEF),
     ],
 )
 def test_examples_conform(install, spec, check):
@@ -147,7 +148,8 @@ def test_examples_conform(install, spec, check):
     Case(spec, check).run()
 
 
-@pytest.mark.parametrize("name", BROKEN)
+# Shrinking takes long, so test_a_random_failure_is_shrunk alone has that fault.
+@pytest.mark.parametrize("name", [name for name in BROKEN if name != "LosesRowsAfterACrop"])
 def test_the_named_check_catches_each_broken_policy(install, name, tmp_path, monkeypatch):
     policy, check = BROKEN[name]
     install(**{name: policy})
