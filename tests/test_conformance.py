@@ -22,6 +22,7 @@ from planted.checks import CAUGHT_BY, ONCE_BLAMED_BY
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
+    f"{SMALL}+static(max_length=96)",
     f"{SMALL}+sliding(window=12, sinks=2)",
     f"{SMALL}+offloaded",
     "sliding(window=6, sinks=2)+offloaded",
@@ -110,6 +111,7 @@ def test_installed_policies_and_compositions_conform(case):
         ("auto", "sizes.length"),
         ("kivi", "sizes.length"),
         ("nf4", "sizes.heads"),
+        ("calibrated", "sizes.heads"),
         ("nf4", "error.range"),
         (SMALL, "layers.deep"),
         ("snapkv(keep=0.5, window=4, per_layer='pyramid')", "layers.deep"),

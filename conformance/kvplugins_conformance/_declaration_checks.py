@@ -28,9 +28,9 @@ def _window_size(subject: Subject) -> None:
         raise SkipTest("no layer has a window")
     if "sliding" in subject.plans:
         plans = [kvplugins.plan(subject.sliding_config(size), subject.spec) for size in _MODEL_WINDOWS]
-        windows = [plan.layers[0].retention for plan in plans]
+        kept = [plan.layers[0].retention for plan in plans]
         short = [kvplugins.Window(size - 1) for size in _MODEL_WINDOWS]
-        expect(windows != short, f"on models whose windows are {_MODEL_WINDOWS}", _COUNTS_CURRENT, windows)
+        expect(kept != short, f"on models whose windows are {_MODEL_WINDOWS}", _COUNTS_CURRENT, kept)
     windows = _windows([*subject.layers("full"), *subject.layers("deep")])
     if windows and (option := _WINDOW_OPTION.search(subject.spec)):
         widest = max(windows, key=lambda window: window.size or 0)

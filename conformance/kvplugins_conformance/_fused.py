@@ -95,6 +95,7 @@ def check_attention(
     tolerance = size * (1e-3 if keys.dtype == torch.float32 else 8e-2)
     if layer.tolerance and keys.dtype == torch.float32:  # each channel adds the rounding of 16 bits
         tolerance *= max(form.key_dim / 32, 1) ** 0.5
+        tolerance *= max(form.key_dim / 128, 1) ** 0.5  # a wide sum fits 32 bits only if its terms get fewer
     masks = _masks(answer, mask, real_columns, query, generator)
     requests = {name: (given, _SCALE) for name, given in masks.items()}
     if keys.dtype == torch.float32:

@@ -125,10 +125,10 @@ class Buffers:
 
     def overwrite(self, keys: Tensor, values: Tensor) -> None:
         """Give the held tokens other numbers."""
-        held = self.held()
+        held, new = self.held(), {KEYS: keys.clone(), VALUES: values.clone()}  # autograd keeps them
         columns = held.span.columns_of(torch.arange(held.span.start, held.span.end, device=self.device))
         before = {KEYS: held.stored("keys"), VALUES: held.stored("values")}
-        after = {name: before[name].index_copy(2, columns, x) for name, x in ((KEYS, keys), (VALUES, values))}
+        after = {name: before[name].index_copy(2, columns, x) for name, x in new.items()}
         if self.blocks:
             self.blocks.overwrite(held, before, after)
         tails = {name: x[:, :, self.rings.block_columns :] for name, x in after.items()}
