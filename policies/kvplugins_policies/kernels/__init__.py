@@ -74,8 +74,8 @@ def obstacle(layer: kvplugins.Layer, packing: Packing | None) -> str | None:
         return f"no fused kernel for {layer.dtype}"
     if layer.device == "cpu":
         return None if cpu.library() else "no fused kernel: the C kernel was not built"
-    if layer.device == "cuda" and packing:
-        return gpu.obstacle(layer, packing)
+    if layer.device == "cuda":
+        return gpu.obstacle(layer)
     return f"no fused kernel on {layer.device}"
 
 

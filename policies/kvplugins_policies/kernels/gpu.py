@@ -1,99 +1,131 @@
-"""Decides whether the Triton kernel may run on a device, by checking it against the reference on first use."""
+"""Decides whether the Triton kernels take a call. Each compiled variant is checked against the reference first."""
 
 import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import kvplugins
 
-from . import reference
+from . import triton_trial
 from .abi import FORMATS
-from .layout import Packing
+from .layout import Packing, has_blocks
 from .transform import Transform
+from .triton_variant import Kind, kind_of
 
-MAX_DIM = 256
-MAX_GROUP_SIZE = 128
+MAX_DIM = 512
+# The next four are estimates, and not measurements.
+MAX_ROWS = 256
+"""The most query rows per stored head. Beyond them, unpacking once for torch's attention is faster."""
+MAX_PLAIN_ROWS = 64
+"""The same for exact tokens that torch can attend to where they lie."""
+MIN_PLAIN_BYTES = 64 << 20
+"""A GPU reads a smaller layer in less time than the host takes to launch our two kernels instead of torch's one."""
+MIN_SEGMENTED_BYTES = 4 << 20
+"""The same for a layer in segments. Declining makes the host join those, so forks and beams would stop sharing."""
+
+_verdicts: dict[tuple[Kind, torch.device], bool] = {}
 
 
 def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor | None:
-    """Fused attention, or None if the kernel does not cover this call or failed its check."""
-    if not (isinstance(packing, Packing) and call.keys.blocks):
+    """Fused attention, or None if torch is the better choice, or the kernel cannot serve."""
+    if not (is_covered(call) and is_faster(call)):
         return None
-    if call.segments or call.softcap is not None or call.sink_logits is not None:
+    kind = kind_of(call, packing)
+    if not is_trusted(kind, call.query.device):
         return None
-    query, keys, values = call.query, call.keys, call.values
-    dims, dtypes = (keys.site.width, values.site.width), (query.dtype, keys.tail.dtype, values.tail.dtype)
-    if max(dims) > MAX_DIM or packing.group_size > MAX_GROUP_SIZE or not FORMATS.keys() >= set(dtypes):
-        return None
-    if not is_trusted(query.device, packing, dims, query.dtype):
-        return None
-    return import_module(".triton_kernel", __package__).attend(call, packing)
+    if (output := _launcher().attend(call, packing, kind)) is None:
+        _warn_of_capture()
+    return output
+
+
+def is_covered(call: kvplugins.Attention) -> bool:
+    query, keys, values = call.query, call.keys.tail, call.values.tail
+    if not (query.dtype in FORMATS and keys.dtype in FORMATS and values.dtype in FORMATS):
+        return False
+    if call.sink_logits is not None and call.sink_logits.requires_grad and torch.is_grad_enabled():
+        return False  # no gradient passes through the kernel
+    return query.numel() > 0 and query.shape[3] <= MAX_DIM and 0 < values.shape[3] <= MAX_DIM
+
+
+def is_faster(call: kvplugins.Attention) -> bool:
+    """Whether the kernel should take a call that it covers."""
+    batch, query_heads, queries, key_dim = call.query.shape
+    _, heads, _, value_dim = call.values.tail.shape
+    rows = query_heads * queries // heads
+    needs_eager = call.softcap is not None or call.sink_logits is not None  # torch has no fused kernel for these
+    is_uneven = bool(call.segments) and call.segments[0].starts is not None
+    if has_blocks(call) or call.first_columns is not None or call.filled is not None or needs_eager or is_uneven:
+        return rows <= MAX_ROWS
+    size = batch * heads * call.length * (key_dim + value_dim) * call.values.tail.element_size()
+    if call.segments:
+        return rows <= MAX_ROWS and size >= MIN_SEGMENTED_BYTES
+    return rows <= MAX_PLAIN_ROWS and size >= MIN_PLAIN_BYTES
 
 
 def understands(layer: kvplugins.Layer, has_blocks: bool) -> tuple[str, ...]:
-    return ()
+    """The same with blocks or without.
+
+    Exact tokens lose nothing by it: once a step is declined, the host joins them and appends in place, as for torch.
+    """
+    return () if obstacle(layer) else ("segments", "starts", "softcap", "sink_logits")
 
 
-def obstacle(layer: kvplugins.Layer, packing: Packing) -> str | None:
+def obstacle(layer: kvplugins.Layer) -> str | None:
     """Why the kernel will not serve a layer."""
     if not find_spec("triton"):
         return "no fused kernel: triton is not installed"
     if max(layer.key_dim, layer.value_dim) > MAX_DIM:
         return f"no fused kernel on cuda for head sizes over {MAX_DIM}"
-    if packing.group_size > MAX_GROUP_SIZE:
-        return f"no fused kernel on cuda for groups over {MAX_GROUP_SIZE}"
     return None
 
 
-@cache
-def is_trusted(device: torch.device, packing: Packing, dims: tuple[int, int], dtype: torch.dtype) -> bool:
-    """Whether the kernel compiles for this format and agrees with the reference. Only this waits for the device."""
+def is_trusted(kind: Kind, device: torch.device) -> bool:
+    """Whether this variant compiles and agrees with the reference. Only finding that out waits for the device."""
+    if (verdict := _verdicts.get((kind, device))) is None:
+        if _is_capturing(device):
+            _warn_of_capture()
+            return False
+        verdict = _verdicts[kind, device] = _passes_check(kind, device)
+    return verdict
+
+
+def _passes_check(kind: Kind, device: torch.device) -> bool:
+    if not find_spec("triton"):
+        _warn("Triton is not installed, so attention takes the slower torch path.")
+        return False
     try:
-        call = _trial(device, packing, dims, dtype)
-        found = import_module(".triton_kernel", __package__).attend(call, packing)
-        tolerance = 1e-3 if dtype == torch.float32 else 3e-2
-        torch.testing.assert_close(found.float(), reference.attend(call, packing), rtol=tolerance, atol=tolerance)
+        triton_trial.check(kind, device, _launcher().attend)
+    except torch.OutOfMemoryError:
+        raise  # that says nothing about the kernel, and a smaller batch should still get it
     except Exception as error:
-        warnings.warn(
-            f"The Triton kernel failed its check on {device}, so attention takes the slower torch path: {error!r}",
-            stacklevel=1,
-        )
+        _warn(f"The Triton kernel failed its check on {device}, so torch's slower path serves {kind}: {error!r}")
         return False
     return True
 
 
-def _trial(device: torch.device, packing: Packing, dims: tuple[int, int], dtype: torch.dtype) -> kvplugins.Attention:
-    """A call with blocks, a tail, first tokens, a mask and shared heads. It leaves the global random state alone."""
-    generator = torch.Generator().manual_seed(0)
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
-    size, blocks, tail = packing.group_size, 3, 5
-    layer = kvplugins.Layer(index=0, count=1, kind="full_attention", parts=("kv",))
-    keys, values = (
-        kvplugins.Stored(
-            site=kvplugins.Site(role="values" if side else "keys", layer=layer, width=dim, dtype=dtype),
-            blocks=reference.quantize(
-                random(2, 2, blocks, *((size, dim) if side else (dim, size))), packing[side], size
-            ),
-            tail=random(2, 2, tail, dim),
-            first=random(2, 2, 2, dim),
-        )
-        for side, dim in enumerate(dims)
+def _warn_of_capture() -> None:
+    _warn(
+        "The Triton kernel cannot be set up while a CUDA graph is captured, so this graph takes the slower torch path. "
+        "Run the same step once before capturing it."
     )
-    length = blocks * size + tail
-    return kvplugins.Attention(
-        query=random(2, 6, 1, dims[0]),
-        keys=keys,
-        values=values,
-        mask=torch.arange(length, device=device) >= torch.arange(2, device=device).view(2, 1, 1, 1),
-        scale=dims[0] ** -0.5,
-        length=length,
-        skip=0,
-        first_columns=torch.tensor([[[0, 1]], [[1, 2]]], device=device),
-    )
+
+
+@cache
+def _warn(text: str) -> None:
+    """Once for each text."""
+    warnings.warn(text, stacklevel=1)
+
+
+@cache
+def _launcher() -> Any:
+    """Importing it imports triton."""
+    return import_module(".triton_launch", __package__)

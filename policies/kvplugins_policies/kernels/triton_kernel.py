@@ -1,250 +1,131 @@
-"""Decode attention on the packed layout, in Triton. Import it only where triton is installed.
+"""Decode attention in Triton: the first of its two kernels. Import `triton_*` only where triton is installed.
 
-A program takes one stored head, up to `ROWS` query rows, and either a run of blocks or the exact tokens. A second
-kernel merges the programs by log-sum-exp. Every size comes from shapes, so the host never waits for the device.
+A program takes one row of the batch, one stored head, some query rows, and a *split*: an even share of either the sealed
+or the exact tokens, wherever the segments end. It leaves a running softmax, and `triton_merge` joins those.
 """
 
-from contextlib import nullcontext
-from typing import Any
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-import kvplugins
-
-from .layout import Packing, broadcast_mask, checked_blocks
-
-_ROWS = 16  # the smallest matrix that tl.dot takes
-_PROGRAMS = 1024  # enough to fill a large GPU several times over
-_MIN_TOKENS_PER_PROGRAM = 128
-_MAX_SPLITS = 63
+from .triton_bases import Bases
+from .triton_exact import attend_exact, attend_first
+from .triton_memory import BEGIN, TOKENS, Place, Run, address_in, field, locate, pointer_to
+from .triton_packed import attend_packed, shrinkage
+from .triton_softmax import Rows, Running, nothing_yet, query_of
+from .triton_transformed import attend_transformed
 
 
-@triton.jit
-def _widen(pointer: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Load bfloat16, given as int16."""
-    return (tl.load(pointer, inside, other=0).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+class Call(NamedTuple):
+    heads: int
+    repeats: int
+    """Query heads for each stored head."""
+    queries: int
+    length: int
+    skip: int
+    table: int
+    """The address of the table of segments."""
+    segments: int
+    filled: int
+    """The address of `Attention.filled`, or 0."""
+    partial: int
+    """The address of the results, float32 `[batch, query heads, queries, splits, value dim + 2]`.
+
+    After a split's sum of values come its peak and its sum of weights.
+    """
 
 
-@triton.jit
-def _unpack(
-    codes: tl.tensor, depth: tl.tensor, lane: tl.tensor, lanes: tl.tensor, inside: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    """Codes at `[depth, lane]`."""
-    packed = tl.load(codes + (depth[:, None] * BITS // 8) * lanes + lane[None, :], inside, other=0).to(tl.int32)
-    return ((packed >> (depth[:, None] * BITS % 8)) & ((1 << BITS) - 1)).to(tl.float32)
+class Region(NamedTuple):
+    """The sealed tokens, or the exact ones. After its segments comes one more run: the joined blocks, or the tail."""
 
-
-@triton.jit
-def _absorb(
-    running: tl.tuple, scores: tl.tensor, values: tl.tensor, columns: tl.tensor, visible: tl.tensor,
-    mask: tl.tensor, in_rows: tl.tensor, MASK: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Mask a tile's scores, and add the tile to the running softmax."""
-    maximum, total, output = running
-    visible = in_rows[:, None] & visible[None, :]
-    if MASK == "boolean":
-        visible = visible & (tl.load(mask[:, None] + columns[None, :], visible, other=0) != 0)
-    if MASK == "additive":
-        scores += tl.load(mask[:, None] + columns[None, :], visible, other=0.0)
-    scores = tl.where(visible, scores, float("-inf"))
-    peak = tl.maximum(maximum, tl.max(scores, 1))
-    weights, decay = tl.exp(scores - peak[:, None]), tl.exp(maximum - peak)
-    output = output * decay[:, None] + tl.dot(weights, values, input_precision=PRECISION)
-    return peak, total * decay + tl.sum(weights, 1), output
+    tokens: int
+    segments: int
+    splits: int
 
 
 @triton.jit
-def _not_replaced(columns: tl.tensor, first_columns: tl.tensor, FIRST: tl.constexpr) -> tl.tensor:
-    kept = columns >= 0
-    for index in range(FIRST):
-        kept = kept & (columns != tl.load(first_columns + index))
-    return kept
+def _attend_region(
+    rows: Rows, call: Call, region: Region, last_run: tl.tuple, bases: Bases, batch: tl.tensor, head: tl.tensor,
+    split: tl.tensor, first_column: tl.tensor, IS_SEALED: tl.constexpr, KIND: tl.constexpr, TILING: tl.constexpr,
+) -> Running:  # fmt: skip
+    """The running softmax of one of the region's splits."""
+    GROUP: tl.constexpr = KIND.group if IS_SEALED else 1
+    TILE: tl.constexpr = TILING.sealed_tokens if IS_SEALED else TILING.exact_tokens
+    filled = tl.load(pointer_to(call.filled, "int64") + (0 if IS_SEALED else 1), call.filled != 0, other=0)
+    tokens = tl.where(call.filled != 0, tl.minimum(filled * GROUP, region.tokens), region.tokens)
+    tiles = tl.cdiv(tokens, TILE)
+    split_low = tiles * split // region.splits * TILE
+    split_high = tl.minimum(tiles * (split + 1) // region.splits * TILE, tokens)
+
+    query = query_of(rows, tl.arange(0, TILING.key_width), KIND, TILING)
+    running = nothing_yet(TILE, KIND, TILING)
+    first_segment = 0 if IS_SEALED else call.segments - region.segments
+    for index in range(region.segments.to(tl.int32) + 1):
+        run = Run(pointer_to(call.table, "int64"), call.segments, first_segment + index, index < region.segments, last_run)
+        begin = field(run, BEGIN)
+        run_low, run_high = tl.maximum(split_low - begin, 0), tl.minimum(split_high - begin, field(run, TOKENS))
+        if run_low < run_high:
+            place, low, high = locate(run, batch, head, call.heads, run_low, run_high, GROUP)
+            column = (first_column + begin).to(tl.int32)
+            if not IS_SEALED:
+                running = attend_exact(running, rows, query, run, place, low, high, column, KIND, TILING)
+            elif KIND.blocks == "packed":
+                running = attend_packed(running, rows, query, run, place, low, high, column, KIND, TILING)
+            else:
+                running = attend_transformed(running, rows, bases, run, place, low, high, column, KIND, TILING)
+    return running
 
 
 @triton.jit
-def _start(span: tl.tuple, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return span[0] + batch * span[1] + head * span[2]
-
-
-@triton.jit
-def _exact(
-    span: tl.tuple,
-    batch: tl.tensor,
-    head: tl.tensor,
-    token: tl.tensor,
-    inside: tl.tensor,
-    channel: tl.tensor,
-    DIM: tl.constexpr,
-) -> tl.tensor:
-    """Exact tokens as float32 `[token, channel]`."""
-    pointer = _start(span, batch, head) + token[:, None] * span[3] + channel[None, :]
-    return tl.load(pointer, inside[:, None] & (channel[None, :] < DIM), other=0.0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["blocks", "per_split", "skip", "tail"])
-def attend_split(
-    query: tl.tuple, mask: tl.tuple, columns: tl.tuple, keys: tl.tuple, values: tl.tuple, partial: tl.tensor,
-    heads: tl.int32, repeats: tl.int32, queries: tl.int32, blocks: tl.int32, per_split: tl.int32,
-    skip: tl.int32, tail: tl.int32, scale: tl.float32,
-    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    GROUP: tl.constexpr, FIRST: tl.constexpr, MASK: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Tensors come as (pointer, three strides); `keys` and `values` are each (codes, scales, tail, first)."""
-    program, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    batch, head = program // heads, program % heads
-    row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
-    in_rows = row < repeats * queries
-    query_head, query_index = head * repeats + row // queries, row % queries
-    token, key_channel, channel = tl.arange(0, TOKENS), tl.arange(0, KEY_WIDTH), tl.arange(0, VALUE_WIDTH)
-    in_keys, in_values = key_channel < KEY_DIM, channel < VALUE_DIM
-
-    query_rows = _start(query, batch, query_head) + query_index * query[3]
-    q = tl.load(query_rows[:, None] + key_channel[None, :], in_rows[:, None] & in_keys[None, :], other=0.0)
-    q = q.to(tl.float32) * scale
-    mask_rows = _start(mask, batch, query_head) + query_index * mask[3]
-    first_columns = _start(columns, batch, head)
-    lowest = tl.full([ROWS], -3.4028234663852886e38, tl.float32)
-    running = lowest, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
-
-    if split < splits - 1:
-        in_block = token < GROUP
-        for block in range(split * per_split, tl.minimum((split + 1) * per_split, blocks)):
-            key_codes = _start(keys[0], batch, head) + block * keys[0][3]
-            key_scales = _start(keys[1], batch, head) + block * keys[1][3] + key_channel
-            k = _unpack(key_codes, key_channel, token, GROUP, in_keys[:, None] & in_block[None, :], KEY_BITS)
-            k = k * _widen(key_scales, in_keys)[:, None] + _widen(key_scales + KEY_DIM, in_keys)[:, None]
-
-            inside = in_block[:, None] & in_values[None, :]
-            value_codes = _start(values[0], batch, head) + block * values[0][3]
-            value_scales = _start(values[1], batch, head) + block * values[1][3]
-            value_scales += (channel[None, :] // GROUP) * GROUP + token[:, None]
-            v = _unpack(value_codes, token, channel, VALUE_DIM, inside, VALUE_BITS) * _widen(value_scales, inside)
-            v += _widen(value_scales + (VALUE_DIM + GROUP - 1) // GROUP * GROUP, inside)
-
-            column = block * GROUP + token - skip
-            visible = in_block & _not_replaced(column, first_columns, FIRST)
-            scores = tl.dot(q, k, input_precision=PRECISION)
-            running = _absorb(running, scores, v, column, visible, mask_rows, in_rows, MASK, PRECISION)
-    else:
-        for start in range(0, tail, TOKENS):
-            index = start + token
-            in_tail, tail_column = index < tail, blocks * GROUP - skip + index
-            tail_keys = _exact(keys[2], batch, head, index, in_tail, key_channel, KEY_DIM)
-            tail_values = _exact(values[2], batch, head, index, in_tail, channel, VALUE_DIM)
-            running = _absorb(
-                running, tl.dot(q, tl.trans(tail_keys), input_precision=PRECISION), tail_values, tail_column,
-                in_tail & _not_replaced(tail_column, first_columns, FIRST), mask_rows, in_rows, MASK, PRECISION,
-            )  # fmt: skip
-        for start in range(0, FIRST, TOKENS):
-            rank = start + token
-            place = tl.load(first_columns + rank, rank < FIRST, other=-1)
-            in_range = (place >= 0) & (place < blocks * GROUP - skip + tail)
-            first_keys = _exact(keys[3], batch, head, rank, in_range, key_channel, KEY_DIM)
-            first_values = _exact(values[3], batch, head, rank, in_range, channel, VALUE_DIM)
-            running = _absorb(
-                running, tl.dot(q, tl.trans(first_keys), input_precision=PRECISION), first_values, place,
-                in_range, mask_rows, in_rows, MASK, PRECISION,
-            )  # fmt: skip
-
-    result = partial + ((program * repeats * queries + row) * splits + split) * (VALUE_DIM + 2)
-    tl.store(result[:, None] + channel[None, :], running[2], in_rows[:, None] & in_values[None, :])
-    tl.store(result + VALUE_DIM, running[0], in_rows)
-    tl.store(result + VALUE_DIM + 1, running[1], in_rows)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    partial: tl.tensor,
-    output: tl.tensor,
-    splits: tl.int32,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+def _leave(
+    running: Running, result: tl.tensor, is_row: tl.tensor, GAIN: tl.constexpr, KIND: tl.constexpr, TILING: tl.constexpr
 ) -> None:
-    row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    result, in_splits = partial + (row * splits + split) * (DIM + 2), split < splits
-    maxima = tl.load(result + DIM, in_splits, other=float("-inf"))
-    shares = tl.exp(maxima - tl.max(maxima, 0))
-    total = tl.sum(shares * tl.load(result + DIM + 1, in_splits, other=0.0), 0)
-    sums = tl.load(result[:, None] + channel[None, :], in_splits[:, None] & (channel[None, :] < DIM), other=0.0)
-    # A row that sees nothing gets zeros, as in torch.
-    tl.store(
-        output + row * DIM + channel,
-        tl.sum(sums * shares[:, None], 0) / tl.where(total == 0, 1.0, total),
-        channel < DIM,
+    channel = tl.arange(0, TILING.value_width)[:, None]
+    tl.store(result[None, :] + channel, running.output * GAIN, is_row[None, :] & (channel < KIND.value_dim))
+    tl.store(result + KIND.value_dim, running.peak, is_row)
+    tl.store(result + KIND.value_dim + 1, tl.sum(running.weights, 0), is_row)
+
+
+@triton.jit
+def attend_split(
+    call: Call, sealed: Region, exact: Region, blocks: tl.tuple, tail: tl.tuple, query: tl.tuple, mask: tl.tuple,
+    first_columns: tl.tuple, first: tl.tuple, bases: Bases, scale: tl.tensor, softcap: tl.tensor,
+    KIND: tl.constexpr, TILING: tl.constexpr,
+) -> None:  # fmt: skip
+    """`blocks` and `tail` are runs, and the next are spans; see `triton_runs`. The grid is `[programs, splits]`.
+
+    Programs that read the same tokens are neighbours, so that all but one find them in the L2 cache.
+    """
+    row_count, split = (call.repeats * call.queries).to(tl.int32), tl.program_id(1)
+    row_tiles, heads, queries = tl.cdiv(row_count, KIND.rows), call.heads.to(tl.int32), call.queries.to(tl.int32)
+    stored_head = tl.program_id(0) // row_tiles
+    batch, head = stored_head // heads, stored_head % heads
+    row = tl.program_id(0) % row_tiles * KIND.rows + tl.arange(0, KIND.rows)
+    is_row = row < row_count
+    row = tl.minimum(row, row_count - 1)  # spare rows repeat the last, so that no load needs to mind them
+    query_head, query_index = head * call.repeats + row // queries, row % queries
+    rows = Rows(
+        pointer_to(address_in(query, batch, query_head, query_index), KIND.query_dtype),
+        pointer_to(address_in(mask, batch, query_head, query_index), KIND.mask or "uint8"),
+        pointer_to(address_in(first_columns, batch, head, head * 0), "int64"),
+        scale,
+        softcap,
     )
+    result = (stored_head.to(tl.int64) * row_count + row) * tl.num_programs(1) + split
+    result = pointer_to(call.partial, "fp32") + result * (KIND.value_dim + 2)
 
-
-def _span(x: Tensor) -> tuple[Any, ...]:
-    if x.numel() and not x[0, 0, 0].is_contiguous():
-        x = x.contiguous()
-    return x, *x.stride()[:3]
-
-
-def _width(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)
-
-
-def launches(call: kvplugins.Attention, packing: Packing) -> tuple[Tensor, list[tuple[Any, ...]]]:
-    """The output tensor, and the (kernel, grid, arguments, constants) that fill it."""
-    blocks, query, mask = checked_blocks(call, packing), call.query, broadcast_mask(call)
-    batch, query_heads, queries, key_dim = query.shape
-    _, heads, tail, value_dim = call.values.tail.shape
-    repeats, size = query_heads // heads, packing.group_size
-    per_split = max(
-        -(-blocks // min(-(-_PROGRAMS // (batch * heads)), _MAX_SPLITS)), _MIN_TOKENS_PER_PROGRAM // size, 1
-    )
-    splits = -(-blocks // per_split) + 1
-    partial = query.new_empty((batch, query_heads, queries, splits, value_dim + 2), dtype=torch.float32)
-    output = query.new_empty((batch, query_heads, queries, value_dim))
-
-    columns = call.first_columns
-    unused = query.new_empty(1, dtype=torch.int64), 0, 0, 0
-    sides = [
-        (
-            _span(stored.blocks["codes"]),
-            _span(stored.blocks["scales"].view(torch.int16)),
-            _span(stored.tail),
-            _span(stored.tail if columns is None or stored.first is None else stored.first),
-        )
-        for stored in (call.keys, call.values)
-    ]
-    arguments = (
-        _span(query),
-        unused if mask is None else _span(mask),
-        unused if columns is None else _span(columns.contiguous().expand(batch, heads, -1)),
-        *sides,
-        *(partial, heads, repeats, queries, blocks, per_split, call.skip, tail, float(call.scale)),
-    )
-    constants = {
-        "KEY_DIM": key_dim,
-        "VALUE_DIM": value_dim,
-        "KEY_BITS": packing.key_bits,
-        "VALUE_BITS": packing.value_bits,
-        "GROUP": size,
-        "FIRST": 0 if columns is None else columns.shape[2],
-        "MASK": "none" if mask is None else "boolean" if mask.dtype == torch.bool else "additive",
-        "PRECISION": "ieee" if query.dtype == torch.float32 else "tf32",
-        "ROWS": _ROWS,
-        "TOKENS": _width(size),
-        "KEY_WIDTH": _width(key_dim),
-        "VALUE_WIDTH": _width(value_dim),
-    }
-    merging = {"DIM": value_dim, "WIDTH": _width(value_dim), "SPLITS": _MAX_SPLITS + 1}
-    return output, [
-        (attend_split, (batch * heads, splits, -(-repeats * queries // _ROWS)), arguments, constants),
-        (merge_splits, (batch * query_heads * queries,), (partial, output, splits), merging),
-    ]
-
-
-def attend(call: kvplugins.Attention, packing: Packing) -> Tensor:
-    """Fused attention over at least one sealed block."""
-    output, steps = launches(call, packing)
-    with torch.cuda.device(output.device) if output.is_cuda else nullcontext():
-        for kernel, grid, arguments, constants in steps:
-            kernel[grid](*arguments, **constants)
-    return output
+    if split < sealed.splits:
+        if KIND.blocks != "":
+            of_blocks = _attend_region(rows, call, sealed, blocks, bases, batch, head, split, -call.skip, True, KIND, TILING)
+            GAIN: tl.constexpr = 1 / shrinkage(TILING.products) if KIND.blocks == "packed" else 1.0
+            _leave(of_blocks, result, is_row, GAIN, KIND, TILING)
+    else:
+        exact_split, column = split - sealed.splits, sealed.tokens - call.skip
+        running = _attend_region(rows, call, exact, tail, bases, batch, head, exact_split, column, False, KIND, TILING)
+        if KIND.first > 0:  # noqa: SIM102 (this is decided when compiling, and the next when running)
+            if exact_split == 0:
+                whole_query = query_of(rows, tl.arange(0, TILING.key_width), KIND, TILING)
+                place = Place(batch, head, head * 0)
+                running = attend_first(running, rows, whole_query, first, place, call.length, KIND, TILING)
+        _leave(running, result, is_row, 1.0, KIND, TILING)
