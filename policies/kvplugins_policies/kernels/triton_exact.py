@@ -9,13 +9,11 @@ from .triton_softmax import Rows, Running, is_shown, mask_of, product, weigh, wi
 
 @triton.jit
 def _tokens(
-    entries: Entries, start: tl.tensor, is_stored: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    entries: Entries, start: tl.tensor, token: tl.tensor, channel: tl.tensor, is_stored: tl.tensor, DIM: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`[tokens, channels]`."""
-    token, channel = tl.arange(0, TILING.exact_tokens), tl.arange(0, WIDTH)
-    pointer = entries.pointer + start * entries.stride + (token[:, None] * entries.stride + channel[None, :])
-    return tl.load(pointer, is_stored[:, None] & (channel[None, :] < DIM), other=0.0).to(dtype_of(TILING.products))
+    pointer = entries.pointer + start * entries.stride + (token * entries.stride + channel)
+    return tl.load(pointer, is_stored & (channel < DIM), other=0.0).to(dtype_of(TILING.products))
 
 
 @triton.jit
@@ -24,10 +22,12 @@ def _attend_tile(
     column: tl.tensor, is_stored: tl.tensor, shown: tl.tensor, KIND: tl.constexpr, TILING: tl.constexpr,
 ) -> Running:  # fmt: skip
     mask = mask_of(rows, column, shown, KIND)
-    products = product(_tokens(keys, start, is_stored, KIND.key_dim, TILING.key_width, TILING), query)
-    weights, running = weigh(running, products, rows, mask, shown, KIND)
-    tile = _tokens(values, start, is_stored, KIND.value_dim, TILING.value_width, TILING)
-    return with_values(running, tl.trans(tile), weights)
+    token = tl.arange(0, TILING.exact_tokens)
+    key_channel, value_channel = tl.arange(0, TILING.key_width), tl.arange(0, TILING.value_width)
+    key_tile = _tokens(keys, start, token[:, None], key_channel[None, :], is_stored[:, None], KIND.key_dim, TILING)
+    weights, running = weigh(running, product(key_tile, query), rows, mask, shown, KIND)
+    tile = _tokens(values, start, token[None, :], value_channel[:, None], is_stored[None, :], KIND.value_dim, TILING)
+    return with_values(running, tile, weights)
 
 
 @triton.jit

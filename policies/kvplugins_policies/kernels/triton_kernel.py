@@ -12,7 +12,7 @@ import triton.language as tl
 from .triton_bases import Bases
 from .triton_exact import attend_exact, attend_first
 from .triton_memory import BEGIN, TOKENS, Place, Run, address_in, field, locate, pointer_to
-from .triton_packed import attend_packed, shrinkage
+from .triton_packed import attend_packed, shrinkage, shuffled
 from .triton_softmax import Rows, Running, nothing_yet, query_of
 from .triton_transformed import attend_transformed
 
@@ -79,10 +79,15 @@ def _attend_region(
 
 @triton.jit
 def _leave(
-    running: Running, result: tl.tensor, is_row: tl.tensor, GAIN: tl.constexpr, KIND: tl.constexpr, TILING: tl.constexpr
-) -> None:
-    channel = tl.arange(0, TILING.value_width)[:, None]
-    tl.store(result[None, :] + channel, running.output * GAIN, is_row[None, :] & (channel < KIND.value_dim))
+    running: Running, result: tl.tensor, is_row: tl.tensor, IS_PACKED: tl.constexpr, KIND: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:  # fmt: skip
+    channel, output = tl.arange(0, TILING.value_width)[:, None], running.output
+    if IS_PACKED:
+        output *= 1 / shrinkage(TILING.products)
+        if TILING.is_regular:
+            channel = shuffled(channel)
+    tl.store(result[None, :] + channel, output, is_row[None, :] & (channel < KIND.value_dim))
     tl.store(result + KIND.value_dim, running.peak, is_row)
     tl.store(result + KIND.value_dim + 1, tl.sum(running.weights, 0), is_row)
 
@@ -118,8 +123,7 @@ def attend_split(
     if split < sealed.splits:
         if KIND.blocks != "":
             of_blocks = _attend_region(rows, call, sealed, blocks, bases, batch, head, split, -call.skip, True, KIND, TILING)
-            GAIN: tl.constexpr = 1 / shrinkage(TILING.products) if KIND.blocks == "packed" else 1.0
-            _leave(of_blocks, result, is_row, GAIN, KIND, TILING)
+            _leave(of_blocks, result, is_row, KIND.blocks == "packed", KIND, TILING)
     else:
         exact_split, column = split - sealed.splits, sealed.tokens - call.skip
         running = _attend_region(rows, call, exact, tail, bases, batch, head, exact_split, column, False, KIND, TILING)
@@ -128,4 +132,4 @@ def attend_split(
                 whole_query = query_of(rows, tl.arange(0, TILING.key_width), KIND, TILING)
                 place = Place(batch, head, head * 0)
                 running = attend_first(running, rows, whole_query, first, place, call.length, KIND, TILING)
-        _leave(running, result, is_row, 1.0, KIND, TILING)
+        _leave(running, result, is_row, False, KIND, TILING)

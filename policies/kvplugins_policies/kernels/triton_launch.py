@@ -19,9 +19,10 @@ from .layout import Form, Packing, broadcast, check_length, checked_entries, che
 from .transform import Transform
 from .triton_bases import NO_BASES, bases_of
 from .triton_kernel import Call, Region, attend_split
+from .triton_memory import IS_INTERPRETED
 from .triton_merge import merge_splits
 from .triton_runs import NO_SPAN, check_device, span
-from .triton_variant import NAMES, WARPS, Kind, tiling_of
+from .triton_variant import NAMES, THIRD_OF_REGISTERS, WARPS, Kind, is_light, tiling_of
 
 MAX_SPLITS = 128
 """Of the sealed tokens, and of the exact ones."""
@@ -29,7 +30,6 @@ PROGRAMS_PER_PROCESSOR = 6
 """Two or three run at once on a multiprocessor, so this is a whole number of rounds for either."""
 MIN_TOKENS_PER_SPLIT = 256
 _PROCESSORS_WITHOUT_GPU = 2
-_IS_INTERPRETED = triton.knobs.runtime.interpret
 _OPTIONS = {"num_warps": WARPS, "num_stages": 1, "enable_fp_fusion": True}  # each loop names its own stages
 
 
@@ -67,7 +67,7 @@ _compiled: dict[tuple[str, Kind, int], Any] = {}
 
 def start(launch: Launch, device: torch.device, stream: int) -> None:
     kernel, grid, arguments, constants = launch
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         kernel[grid](*arguments, *constants)
         return
     key = kernel.__name__, constants[0], device.index
@@ -82,7 +82,9 @@ def compile_for(launch: Launch, target: Any) -> Any:
     constants = dict(zip(names[len(launch.arguments) :], launch.constants))
     signature = dict(zip(names, map(_type_of, launch.arguments))) | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(launch.kernel, signature, constants)
-    return triton.compile(source, target=target, options=_OPTIONS)
+    kind, tiling = launch.constants[:2]
+    options = _OPTIONS | ({"maxnreg": THIRD_OF_REGISTERS} if target.arch == 90 and is_light(kind, tiling) else {})
+    return triton.compile(source, target=target, options=options)
 
 
 def _type_of(argument: Any) -> Any:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from . import triton_runs
 
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 BEGIN = tl.constexpr(triton_runs.BEGIN)
 TOKENS = tl.constexpr(triton_runs.TOKENS)
 _ROWS = tl.constexpr(triton_runs.ROWS)

@@ -71,15 +71,22 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _first_column(rows: Rows, index: tl.tensor) -> tl.tensor:
+    """In 32 bits, which are compared faster."""
+    column = tl.load(rows.first_columns + index)
+    return tl.where(column == column.to(tl.int32), column, -1).to(tl.int32)
+
+
+@triton.jit
 def is_shown(rows: Rows, column: tl.tensor, is_stored: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Which tokens of a tile count: not those that are skipped, nor those that a first token replaces."""
     shown = is_stored & (column >= 0)
     if KIND.first <= _UNROLLED_FIRST_TOKENS:  # the compiler does not pipeline a loop that has another inside
         for index in tl.static_range(KIND.first):
-            shown &= column != tl.load(rows.first_columns + index)
+            shown &= column != _first_column(rows, index)
     else:
         for index in range(KIND.first):
-            shown &= column != tl.load(rows.first_columns + index)
+            shown &= column != _first_column(rows, index)
     return shown
 
 

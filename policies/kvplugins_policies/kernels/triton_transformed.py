@@ -12,7 +12,7 @@ import triton.language as tl
 
 from . import transform, triton_bases, turning
 from .triton_bases import Bases
-from .triton_memory import Entries, Place, Run, dtype_of, entries_in, pointer_to, span_of, span_of_head
+from .triton_memory import IS_INTERPRETED, Entries, Place, Run, dtype_of, entries_in, pointer_to, span_of, span_of_head
 from .triton_packed import shrinkage
 from .triton_softmax import Rows, Running, is_shown, mask_of, product, query_of, weigh
 
@@ -22,7 +22,6 @@ _OCTAVES_PER_NOTCH = tl.constexpr(1 / transform.NOTCHES_PER_OCTAVE)
 _HEADROOM = tl.constexpr(triton_bases.HEADROOM)
 _RADIANS_PER_PHASE = tl.constexpr(2 * math.pi / 2**32)
 _EACH_BYTE = tl.constexpr(0x01010101)
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Coordinates(NamedTuple):
@@ -115,7 +114,7 @@ def _positions(runs: Entries, start: tl.tensor, KIND: tl.constexpr, TILING: tl.c
 def _cos_and_sin(phase: tl.tensor) -> tl.tuple:
     """The angle is within half a turn of 0, where the hardware's approximations are good to 1e-6."""
     angle = phase.to(tl.float32) * _RADIANS_PER_PHASE
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         cos, sin = tl.cos(angle), tl.sin(angle)
     else:
         cos = tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)

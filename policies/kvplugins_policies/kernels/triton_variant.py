@@ -18,6 +18,8 @@ NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", t
 """Triton's names for the dtypes that the kernels read."""
 DTYPES = {name: dtype for dtype, name in NAMES.items()}
 WARPS = 4
+THIRD_OF_REGISTERS = 168
+"""With no more for each thread, three programs share a multiprocessor."""
 _SMALLEST_PRODUCT = 16  # the shortest sum that tensor cores take
 _FEWEST_ROWS = 8  # the narrowest matrix that they take
 
@@ -104,6 +106,12 @@ def kind_of(call: kvplugins.Attention, packing: Packing | Transform | None) -> K
         rows_for(query_heads // heads * queries, max(key_dim, value_dim)),
         *blocks,
     )
+
+
+def is_light(kind: Kind, tiling: Tiling) -> bool:
+    """Whether Hopper gets by with `THIRD_OF_REGISTERS`. Its tensor cores read the query from shared memory."""
+    is_small = kind.rows == _FEWEST_ROWS and max(kind.key_dim, kind.value_dim) <= 128 and tiling.products != "fp32"
+    return is_small and kind.blocks == "packed" and tiling.is_regular
 
 
 @cache
