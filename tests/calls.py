@@ -1,7 +1,7 @@
 """Random calls of the attention kernels."""
 
 import random
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -69,8 +69,13 @@ def random_call(seed, device="cpu", small=False):
 
 
 def random_cpu_call(seed):
-    """A call that may also have what only the C kernel reads: segments, a softcap and sinks, and eager's mask."""
+    """A call that may also have the optional fields."""
     call, packing = random_call(seed)
+    return with_random_options(call, seed), packing
+
+
+def with_random_options(call, seed):
+    """Any of segments, a softcap, sinks and eager's mask."""
     rng = random.Random(f"cpu {seed}")
     if rng.random() < 0.75:
         call = cut(call, seed)
@@ -83,7 +88,20 @@ def random_cpu_call(seed):
         call.sink_logits = torch.nn.Parameter(sinks.to(rng.choice([*DTYPES, torch.float64])))
     if call.mask is not None and call.mask.dtype == torch.bool and rng.random() < 0.5:
         call.mask = eager_mask(call.mask, call.query.dtype)
-    return call, packing
+    return call
+
+
+def moved(x, device):
+    """A call or a packing, or any part of one, on another device."""
+    if isinstance(x, torch.Tensor):
+        return x.detach().to(device)
+    if isinstance(x, dict):
+        return {name: moved(part, device) for name, part in x.items()}
+    if isinstance(x, list):
+        return [moved(part, device) for part in x]
+    if is_dataclass(x) and not isinstance(x, kvplugins.Site):
+        return replace(x, **{field.name: moved(getattr(x, field.name), device) for field in fields(x)})
+    return x
 
 
 def eager_mask(visible, dtype):
@@ -154,7 +172,7 @@ def joined(call):
     return replace(call, keys=join(call.keys), values=join(call.values), segments=())
 
 
-def exact_call(query, keys, values, **fields):
+def exact_call(query, keys, values, **others):
     """A call on plain tensors, with a scale of 1."""
     keys, values = (
         kvplugins.Stored(
@@ -163,7 +181,7 @@ def exact_call(query, keys, values, **fields):
         for role, x in (("keys", keys), ("values", values))
     )
     defaults = {"mask": None, "scale": 1.0, "length": keys.tail.shape[2], "skip": 0, "first_columns": None}
-    return kvplugins.Attention(query=query, keys=keys, values=values, **defaults | fields)
+    return kvplugins.Attention(query=query, keys=keys, values=values, **defaults | others)
 
 
 def assert_matches_reference(found, call, packing):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvplugins
-from calls import LAYER, cut, exact_call, random_call
+from calls import LAYER, exact_call
 from kvplugins_policies import kernels
 from kvplugins_policies.auto import Exact
 from kvplugins_policies.kernels import cpu, gpu
@@ -14,7 +14,10 @@ from kvplugins_policies.kivi import Kivi
 
 
 @pytest.mark.parametrize("codec", [Kivi(), Exact()])
-def test_codecs_understand_the_optional_fields_only_where_the_c_kernel_serves(codec, monkeypatch):
+def test_codecs_understand_the_optional_fields_only_where_a_kernel_serves(codec, monkeypatch):
+    monkeypatch.setattr(gpu, "find_spec", lambda name: True)
+    assert codec.understands(replace(LAYER, device="cuda")) == codec.understands(LAYER)
+    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
     assert set(codec.understands(LAYER)) == {"segments", "starts", "softcap", "sink_logits"}
     assert not codec.understands(replace(LAYER, device="cuda"))
     assert not codec.understands(replace(LAYER, dtype=torch.float64))
@@ -25,20 +28,46 @@ def test_codecs_understand_the_optional_fields_only_where_the_c_kernel_serves(co
     assert not codec.understands(LAYER)
 
 
-def test_the_triton_kernel_declines_the_optional_fields(monkeypatch):
-    monkeypatch.setattr(gpu, "is_trusted", lambda *args: pytest.fail("it went on to the kernel"))
-    call, packing = random_call(3, small=True)
-    for other in (cut(call, 0), replace(call, softcap=50.0), replace(call, sink_logits=torch.zeros(1))):
-        assert gpu.attend(other, packing) is None
+def llama_call(tokens, queries=1, **fields):
+    """4 KiB for each token."""
+    x = torch.empty(1, 8, tokens, 128, dtype=torch.bfloat16, device="meta")
+    return exact_call(x.new_empty(1, 32, queries, 128), x, x, **fields)
 
 
-def test_the_note_for_cuda_names_the_limits_of_the_triton_kernel(monkeypatch):
+def test_on_a_gpu_torch_keeps_a_short_plain_history_and_long_chunks():
+    assert not gpu.is_faster(llama_call(16383))
+    assert gpu.is_faster(llama_call(16384))
+    assert gpu.is_faster(llama_call(16384, queries=16))
+    assert not gpu.is_faster(llama_call(16384, queries=17))
+
+
+def test_on_a_gpu_segments_are_read_in_place_unless_they_are_small():
+    x = llama_call(1000).keys.tail
+    segments = [kvplugins.Segment(keys={"tokens": x}, values={"tokens": x}, sealed=False)]
+    assert not gpu.is_faster(llama_call(23, segments=segments, length=1023))
+    assert gpu.is_faster(llama_call(24, segments=segments, length=1024))
+
+
+@pytest.mark.parametrize("field", [{"filled": torch.zeros(2)}, {"softcap": 50.0}, {"sink_logits": torch.zeros(1)}])
+def test_on_a_gpu_no_history_is_too_short_for_what_torch_cannot_fuse(field):
+    assert gpu.is_faster(llama_call(1, **field))
+
+
+def test_a_gpu_without_triton_warns(monkeypatch):
+    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
+    monkeypatch.setattr(gpu, "_verdicts", {})
+    gpu._warn.cache_clear()
+    with pytest.warns(UserWarning, match="Triton is not installed"):
+        assert gpu.attend(llama_call(1, softcap=50.0), None) is None
+
+
+@pytest.mark.parametrize("codec", [Kivi(group_size=1024), Exact()])
+def test_the_note_for_cuda_names_the_limits_of_the_triton_kernel(codec, monkeypatch):
     monkeypatch.setattr(gpu, "find_spec", lambda name: True)
-    layer = replace(LAYER, device="cuda", key_dim=256, value_dim=256)
-    assert Kivi(group_size=128).remark(layer) is None
-    assert "groups over 128" in Kivi(group_size=129).remark(layer)
-    assert "head sizes over 256" in Kivi().remark(replace(layer, key_dim=257))
-    assert "head sizes over 256" in Kivi().remark(replace(layer, value_dim=257))
+    layer = replace(LAYER, device="cuda", key_dim=512, value_dim=512)
+    assert codec.remark(layer) is None
+    assert "head sizes over 512" in codec.remark(replace(layer, key_dim=513))
+    assert "head sizes over 512" in codec.remark(replace(layer, value_dim=513))
 
 
 @pytest.mark.parametrize(

@@ -76,10 +76,8 @@ def width_of(size: int) -> int:
 
 
 def rows_for(query_rows: int, dim: int) -> int:
-    """How many of the query rows that share a stored head one program takes. There are few choices, to compile less."""
-    if query_rows <= _FEWEST_ROWS or dim > 256:
-        return _FEWEST_ROWS
-    return 16 if query_rows <= 16 or dim > 128 else 32
+    """How many of the query rows that share a stored head one program takes. More would spill registers."""
+    return _FEWEST_ROWS if query_rows <= _FEWEST_ROWS or dim > 128 else 2 * _FEWEST_ROWS
 
 
 def kind_of(call: kvplugins.Attention, packing: Packing | Transform | None) -> Kind:
@@ -111,7 +109,7 @@ def kind_of(call: kvplugins.Attention, packing: Packing | Transform | None) -> K
 def is_light(kind: Kind, tiling: Tiling) -> bool:
     """Whether Hopper gets by with `THIRD_OF_REGISTERS`. Its tensor cores read the query from shared memory."""
     is_small = kind.rows == _FEWEST_ROWS and max(kind.key_dim, kind.value_dim) <= 128 and tiling.products != "fp32"
-    return is_small and kind.blocks == "packed" and tiling.is_regular
+    return is_small and kind.blocks == "packed" and tiling.is_regular and max(kind.key_bits, kind.value_bits) < 8
 
 
 @cache
