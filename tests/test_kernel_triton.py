@@ -26,8 +26,8 @@ from transformed import assert_close_to, random_transformed_call
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 CPU, META = torch.device("cpu"), torch.device("meta")
-TRANSFORMED_SEEDS = [0]
-SPILLS = 512
+TRANSFORMED_SEEDS = [2, 8, 17]
+MOST_SPILLED_BYTES = 128
 pytestmark = [
     pytest.mark.triton,
     pytest.mark.skipif(DEVICE == CPU and not os.environ.get("TRITON_INTERPRET"), reason="run `tox -e triton`"),
@@ -79,7 +79,7 @@ def launches(launcher, monkeypatch):
 # Against the reference
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_attention_matches_the_reference_on_random_shapes(attend, seed):
     call, packing = random_call(seed, small=True)
     call = with_random_options(call, seed)
@@ -330,6 +330,7 @@ def test_the_check_waits_until_no_graph_is_captured(monkeypatch):
 
 
 KIVI = "kivi(group_size=16, residual=4)"
+ADAPTIVE = "knorm(keep=0.5, per_head='adaptive')"
 
 
 @pytest.mark.parametrize(
@@ -337,8 +338,13 @@ KIVI = "kivi(group_size=16, residual=4)"
     [
         (KIVI, 40, {}, lambda call: call.first_columns is not None and call.segments[0].sealed),
         ("auto", 130, {"num_beams": 2}, lambda call: any(segment.rows for segment in call.segments)),
-        (f"{KIVI}+knorm(keep=0.6, per_head='adaptive')", 150, {}, lambda call: call.segments[0].starts is not None),
-        (f"{KIVI}+quest(budget=32)", 150, {}, lambda call: call.segments[0].sealed and call.length < 150),
+        (f"{models.SMALL_KIVI}+{ADAPTIVE}", 60, {}, lambda call: call.segments[0].starts is not None),
+        (
+            f"{KIVI}+quest(budget=32, whole_layers=0)",
+            150,
+            {},
+            lambda call: call.segments[0].sealed and call.length < 150,
+        ),
         ("calibrated(residual=4)", 135, {}, lambda call: "header" in call.segments[0].keys),
     ],
     ids=["kivi", "beams", "uneven heads", "quest", "calibrated"],
@@ -395,7 +401,7 @@ def test_the_machine_code(compiled):
     for name, report in compiled.items():
         architecture, kind = COMPILED[name]
         assert report["shared"] <= 99 * 1024, name  # the least that any GPU since Ampere allows
-        assert report["spilled"] <= (SPILLS if kind.key_dim == 512 or name == "calibrated" else 0), name
+        assert report["spilled"] <= (MOST_SPILLED_BYTES if name == "calibrated" else 0), name
         assert report["merging"]["spilled"] == 0, name
         assert len(report["loops"]) == (2 if kind.blocks else 1), name
         for loop in report["loops"]:

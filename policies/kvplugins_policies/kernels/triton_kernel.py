@@ -1,7 +1,10 @@
-"""Decode attention in Triton: the first of its two kernels. Import `triton_*` only where triton is installed.
+"""Decode attention in Triton: the first of its two kernels. Import it only where triton is installed.
 
-A program takes one row of the batch, one stored head, some query rows, and a *split*: an even share of either the sealed
-or the exact tokens, wherever the segments end. It leaves a running softmax, and `triton_merge` joins those.
+A program takes one row of the batch, one stored head, some query rows, and a *split*: an even share of either the
+sealed or the exact tokens, wherever the segments end. It leaves a running softmax, and `triton_merge` joins those.
+
+    on the host      triton_variant (what is compiled), triton_launch, triton_runs, triton_bases, triton_trial
+    in a program     triton_memory, triton_softmax, and the loops: triton_exact, triton_packed, triton_transformed
 """
 
 from typing import NamedTuple
@@ -62,7 +65,9 @@ def _attend_region(
     running = nothing_yet(TILE, KIND, TILING)
     first_segment = 0 if IS_SEALED else call.segments - region.segments
     for index in range(region.segments.to(tl.int32) + 1):
-        run = Run(pointer_to(call.table, "int64"), call.segments, first_segment + index, index < region.segments, last_run)
+        run = Run(
+            pointer_to(call.table, "int64"), call.segments, first_segment + index, index < region.segments, last_run
+        )
         begin = field(run, BEGIN)
         run_low, run_high = tl.maximum(split_low - begin, 0), tl.minimum(split_high - begin, field(run, TOKENS))
         if run_low < run_high:
@@ -122,7 +127,9 @@ def attend_split(
 
     if split < sealed.splits:
         if KIND.blocks != "":
-            of_blocks = _attend_region(rows, call, sealed, blocks, bases, batch, head, split, -call.skip, True, KIND, TILING)
+            of_blocks = _attend_region(
+                rows, call, sealed, blocks, bases, batch, head, split, -call.skip, True, KIND, TILING
+            )
             _leave(of_blocks, result, is_row, KIND.blocks == "packed", KIND, TILING)
     else:
         exact_split, column = split - sealed.splits, sealed.tokens - call.skip

@@ -111,7 +111,7 @@ def prepare(call: kvplugins.Attention, packing: Packing | Transform | None, kind
     stored = _stored(call, form, kind, stream, alive)
     repeats = query_heads // form.heads
     programs = batch * form.heads * -(-repeats * queries // kind.rows)
-    sealed_splits, exact_splits = _splits(stored, _processors(device) * PROGRAMS_PER_PROCESSOR // programs)
+    sealed_splits, exact_splits = _splits(stored, max(_processors(device) * PROGRAMS_PER_PROCESSOR // programs, 1))
     sealed = Region(stored.sealed_tokens, stored.sealed_segments, sealed_splits)
     exact = Region(stored.exact_tokens, len(call.segments) - stored.sealed_segments, exact_splits)
     rows, splits = batch * query_heads * queries, sealed_splits + exact_splits
@@ -133,8 +133,16 @@ def prepare(call: kvplugins.Attention, packing: Packing | Transform | None, kind
 
     filled = _filled(call, alive)
     sizes = Call(
-        form.heads, repeats, queries, call.length, call.skip, stored.table, len(call.segments), filled, partial.data_ptr()
-    )  # fmt: skip
+        form.heads,
+        repeats,
+        queries,
+        call.length,
+        call.skip,
+        stored.table,
+        len(call.segments),
+        filled,
+        partial.data_ptr(),
+    )
     attending = (
         sizes, sealed, exact, stored.blocks, stored.tail, span(query, alive), mask, first_columns, first, bases,
         float(call.scale), float(call.softcap or 1),
@@ -180,9 +188,9 @@ def _stored(call: kvplugins.Attention, form: Form, kind: Kind, stream: int, aliv
 def _splits(stored: _Stored, wanted: int) -> tuple[int, int]:
     """Of the sealed and of the exact tokens: about `wanted` in all, and at least one for the exact tokens."""
     sealed, exact = stored.sealed_tokens, stored.exact_tokens
-    tokens = max((sealed + exact) // max(wanted, 1), MIN_TOKENS_PER_SPLIT)
+    tokens = max((sealed + exact) // wanted, MIN_TOKENS_PER_SPLIT)
     exact_splits = min(max(exact // tokens, 1), MAX_SPLITS)
-    return min(-(-sealed // tokens), max(wanted, 1), MAX_SPLITS), exact_splits
+    return min(-(-sealed // tokens), wanted, MAX_SPLITS), exact_splits
 
 
 @cache

@@ -62,4 +62,6 @@ def merge_splits(
     total /= tl.where(weight == 0, 1.0, weight)  # a row that sees nothing gets zeros, as in torch
     if KIND.query_dtype == "fp16" and KIND.blocks != "":  # decoding keeps tokens finite too
         total = tl.where(tl.abs(total) > 65504, tl.where(total < 0, -65504.0, 65504.0), total)
-    tl.store(pointer_to(output, KIND.query_dtype) + row * DIM + channel, total.to(dtype_of(KIND.query_dtype)), channel < DIM)
+    tl.store(
+        pointer_to(output, KIND.query_dtype) + row * DIM + channel, total.to(dtype_of(KIND.query_dtype)), channel < DIM
+    )

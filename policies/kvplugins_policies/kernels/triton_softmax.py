@@ -31,7 +31,7 @@ class Running(NamedTuple):
     peak: Any
     """`[rows]`: the highest score so far. The others are relative to it."""
     weights: Any
-    """`[tokens, rows]`: the weights, summed over tiles. Summing over tokens takes all warps, so it is left till last."""
+    """`[tokens, rows]`: the weights, summed over tiles. Summing over tokens takes all warps, so it comes last."""
     output: Any
     """`[channels, rows]`."""
 

@@ -79,7 +79,9 @@ class Trial:
             columns = (torch.arange(kind.first) * 3 + torch.arange(_BATCH).view(-1, 1, 1) - 1).to(self._device)
         return kvplugins.Attention(
             query=self._on_device(kind.query_dtype, _BATCH, query_heads, queries, kind.key_dim),
-            keys=self._stored(kvplugins.Site(role="keys", layer=_LAYER, width=kind.key_dim, dtype=DTYPES[kind.key_dtype])),
+            keys=self._stored(
+                kvplugins.Site(role="keys", layer=_LAYER, width=kind.key_dim, dtype=DTYPES[kind.key_dtype])
+            ),
             values=self._stored(
                 kvplugins.Site(role="values", layer=_LAYER, width=kind.value_dim, dtype=DTYPES[kind.value_dtype])
             ),

@@ -20,6 +20,7 @@ DTYPES = {name: dtype for dtype, name in NAMES.items()}
 WARPS = 4
 THIRD_OF_REGISTERS = 168
 """With no more for each thread, three programs share a multiprocessor."""
+_TILE_BYTES = 16384
 _SMALLEST_PRODUCT = 16  # the shortest sum that tensor cores take
 _FEWEST_ROWS = 8  # the narrowest matrix that they take
 
@@ -40,7 +41,7 @@ class Kind(NamedTuple):
     rows: int
     """The query rows of a program. See `rows_for`."""
     blocks: str = ""
-    """ "packed" for `kivi`, "transformed" for `calibrated`."""
+    """Empty without any, "packed" for `kivi`, and "transformed" for `calibrated`."""
     group: int = 1
     """Tokens in a block."""
     key_bits: int = 0
@@ -118,8 +119,8 @@ def tiling_of(kind: Kind) -> Tiling:
     products = kind.query_dtype if kind.query_dtype == kind.key_dtype == kind.value_dtype else "fp32"
     key_width, value_width = width_of(kind.key_dim), width_of(kind.value_dim)
     token_bytes = max(key_width, value_width) * (8 if products == "fp32" else 2)  # float32 is split into two parts
-    tokens = min(max(16384 // token_bytes, _SMALLEST_PRODUCT), 64)
-    is_roomy = tokens * token_bytes <= 16384
+    tokens = min(max(_TILE_BYTES // token_bytes, _SMALLEST_PRODUCT), 64)
+    is_roomy = tokens * token_bytes <= _TILE_BYTES
     is_regular = kind.group == width_of(kind.group) and kind.key_dim % 16 == kind.value_dim % 16 == 0
     is_gathered = kind.blocks == "packed" and not is_regular
     return Tiling(
@@ -131,5 +132,5 @@ def tiling_of(kind: Kind) -> Tiling:
         sealed_stages=3 if kind.blocks == "packed" and is_regular and is_roomy else 1,
         exact_stages=2 if is_roomy else 1,
         is_regular=is_regular,
-        pairs=max(min(key_width // 2, 16384 // token_bytes), _SMALLEST_PRODUCT),
+        pairs=max(min(key_width // 2, tokens // 2), _SMALLEST_PRODUCT),
     )
