@@ -7,7 +7,7 @@ sealed or the exact tokens, wherever the segments end. It leaves a running softm
     in a program     triton_memory, triton_softmax, and the loops: triton_exact, triton_packed, triton_transformed
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,20 +19,23 @@ from .triton_packed import attend_packed, shrinkage, shuffled
 from .triton_softmax import Rows, Running, nothing_yet, query_of
 from .triton_transformed import attend_transformed
 
+Integer = Any
+"""An `int` on the host, and a 64-bit scalar in a program."""
+
 
 class Call(NamedTuple):
-    heads: int
-    repeats: int
+    heads: Integer
+    repeats: Integer
     """Query heads for each stored head."""
-    queries: int
-    length: int
-    skip: int
-    table: int
+    queries: Integer
+    length: Integer
+    skip: Integer
+    table: Integer
     """The address of the table of segments."""
-    segments: int
-    filled: int
+    segments: Integer
+    filled: Integer
     """The address of `Attention.filled`, or 0."""
-    partial: int
+    partial: Integer
     """The address of the results, float32 `[batch, query heads, queries, splits, value dim + 2]`.
 
     After a split's sum of values come its peak and its sum of weights.
@@ -42,9 +45,9 @@ class Call(NamedTuple):
 class Region(NamedTuple):
     """The sealed tokens, or the exact ones. After its segments comes one more run: the joined blocks, or the tail."""
 
-    tokens: int
-    segments: int
-    splits: int
+    tokens: Integer
+    segments: Integer
+    splits: Integer
 
 
 @triton.jit

@@ -13,7 +13,7 @@ table on the device, `[fields, segments]`, which is uploaded once for a list of 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -46,10 +46,10 @@ def span(x: Tensor, alive: list[Tensor]) -> tuple[int, int, int, int]:
     """
     shape, strides, size, address = x.shape, x.stride(), x.element_size(), x.data_ptr()
     row, head, entry = strides[0] * size, strides[1] * size, strides[2] * size
-    if len(shape) == 4:
-        numbers, is_dense = shape[3], strides[3] == 1 or shape[3] == 1
-    else:
-        numbers, is_dense = prod(shape[3:]), x[:1, :1, :1].is_contiguous()
+    numbers, is_dense = 1, True
+    for axis in range(len(shape) - 1, 2, -1):
+        is_dense &= strides[axis] == numbers or shape[axis] == 1
+        numbers *= shape[axis]
     if is_dense and not (address | row | head | entry) % gcd(numbers * size, VECTOR_BYTES):
         return address, row, head, entry
     alive.append(copy := x.clone(memory_format=torch.contiguous_format))
