@@ -174,8 +174,8 @@ def test_a_missing_kernel_warns_once_unless_kernels_are_off(switch, is_built, co
 
 
 def test_the_warning_names_the_cause_on_each_device(monkeypatch):
-    def advice(device, packing=PACKING):
-        return fallback.cause_and_fix(replace(LAYER, device=device, key_dim=64, value_dim=64), packing)
+    def advice(device):
+        return fallback.cause_and_fix(replace(LAYER, device=device, key_dim=64, value_dim=64))
 
     monkeypatch.setattr(cpu, "library", object)
     assert advice("cpu") is None
@@ -183,7 +183,7 @@ def test_the_warning_names_the_cause_on_each_device(monkeypatch):
     monkeypatch.setattr(fallback, "find_spec", lambda name: None)
     assert "pip install triton" in advice("cuda")
     monkeypatch.setattr(fallback, "find_spec", lambda name: True)
-    monkeypatch.setattr(fallback.gpu, "obstacle", lambda layer, packing: None)
+    monkeypatch.setattr(fallback.gpu, "obstacle", lambda layer: None)
     assert advice("cuda") is None  # a kernel that fails its check warns itself
-    monkeypatch.setattr(fallback.gpu, "obstacle", lambda layer, packing: "no fused kernel on cuda for groups over 9")
-    assert "groups over 9" in advice("cuda")
+    monkeypatch.setattr(fallback.gpu, "obstacle", lambda layer: "no fused kernel on cuda for head sizes over 9")
+    assert "head sizes over 9" in advice("cuda")

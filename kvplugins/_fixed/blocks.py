@@ -81,7 +81,7 @@ class Blocks:
         Returns whether any block may have been.
         """
         rings, size = self._rings, self._rings.block_tokens
-        sealed = at_least(self.sealed.get(), rings.window.start(seen + count))  # what has left a window is not encoded
+        sealed = at_least(self.sealed.get_like(seen), rings.window.start(seen + count))  # skipping what a window left
         due = at_least(seen + count - sealed - rings.residual, 0) // size
         self.sealed.set(sealed + due * size)
         # A graph does the same work in every step: it encodes as many blocks as could be due.

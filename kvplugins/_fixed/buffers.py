@@ -37,7 +37,7 @@ class Buffers:
 
     def span(self, seen: Count, count: int = 0) -> Span:
         """The tokens that are held after `seen`, and `count` new ones."""
-        sealed = self.blocks.sealed.get() if self.blocks else 0
+        sealed = self.blocks.sealed.get_like(seen) if self.blocks else 0
         return Span(self.rings, self.device, self.rings.window.start(seen), sealed, seen + count)
 
     def step(self, span: Span, length: int) -> FixedStep:
@@ -52,8 +52,13 @@ class Buffers:
         """Whether so many new tokens leave all the held ones in place, so that attention can read both there."""
         return self.rings.is_flat or count <= STEP
 
-    def append(self, keys: Tensor, values: Tensor, marks: Marks, seen: Count) -> None:
+    def seen_for(self, count: int) -> Count:
+        """The length for an update to compute with. On CUDA, a step runs as a graph would, and so warms that up."""
+        return self.seen.tensor.clone() if self.seen.tensor.is_cuda and count <= STEP else self.seen.get()
+
+    def append(self, keys: Tensor, values: Tensor, marks: Marks) -> None:
         new, count = {KEYS: keys, VALUES: values}, keys.shape[2]
+        seen = self.seen_for(count)
         positions = torch.arange(count, device=keys.device) + seen
         if self.blocks is None:
             self.write_tail(new, positions)
@@ -71,7 +76,7 @@ class Buffers:
                     "Use an exact policy such as 'auto' to train, or run under torch.no_grad().",
                     stacklevel=1,
                 )
-        self.seen.set(seen + count)
+        self.seen.set(self.seen.peek() + count)
 
     def write_tail(self, tokens: Entries, positions: Tensor) -> None:
         """Of more than it has slots for, the latest."""

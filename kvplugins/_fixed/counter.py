@@ -51,6 +51,10 @@ class Counter:
             return self.tensor.clone()
         return self.get()
 
+    def get_like(self, other: Count) -> Count:
+        """A tensor if `other` is one."""
+        return self.tensor.clone() if isinstance(other, Tensor) else self.get()
+
     def set(self, value: Count) -> None:
         if isinstance(value, Tensor):
             self.tensor.copy_(value)

@@ -88,7 +88,7 @@ class FixedKV(KVPart):
         count, rings = keys.shape[2], self._rings
         self._check_room(self.seen, count)
         was_empty, buffers = not self._in_use, self._buffers_for(keys, values)
-        seen, length = buffers.seen.get(), rings.columns_for(count)
+        seen, length = buffers.seen_for(count), rings.columns_for(count)
         if self._is_recording and not rings.is_flat:
             self._recording = self._recording or Recording(buffers)
             self._recording.note(keys, values, marks)
@@ -97,7 +97,7 @@ class FixedKV(KVPart):
         if buffers.can_append_first(count):
             span = buffers.span(seen, count)
             if count:
-                buffers.append(keys, values, marks, seen)
+                buffers.append(keys, values, marks)
             step = buffers.step(span, length)
             if was_empty or not 0 < count <= STEP or tracked(*buffers.tail.values()) or not self._attends(keys):
                 return step.decoded("keys"), step.decoded("values")
@@ -110,7 +110,7 @@ class FixedKV(KVPart):
             columns = torch.arange(count, device=keys.device) + (seen - earlier.span.start)
             result = [earlier.decoded("keys").index_copy(2, columns, keys)]
             result.append(earlier.decoded("values").index_copy(2, columns, values))
-        buffers.append(keys, values, marks, seen)
+        buffers.append(keys, values, marks)
         return result[0], result[1]
 
     def _attends(self, keys: Tensor) -> bool:

@@ -20,7 +20,7 @@ class _Update:
 class Recording:
     def __init__(self, buffers: Buffers) -> None:
         blocks = buffers.blocks
-        self._seen, self._sealed = buffers.seen.get(), blocks.sealed.get() if blocks else 0
+        self._seen, self._sealed = buffers.seen.peek(), blocks.sealed.peek() if blocks else 0
         self._tail = {name: x.clone() for name, x in buffers.tail.items()}
         self._by_row = {name: x.clone() for name, x in blocks.by_row.items()} if blocks else {}
         # Without a window, no block is ever written over.
@@ -61,5 +61,5 @@ class Recording:
         for update in self._updates:
             if count := min(update.keys.shape[2], tokens):
                 marks = Marks(*(None if x is None else x[:, :count] for x in (update.real, update.position_ids)))
-                buffers.append(update.keys[:, :, :count], update.values[:, :, :count], marks, buffers.seen.get())
+                buffers.append(update.keys[:, :, :count], update.values[:, :, :count], marks)
                 tokens -= count

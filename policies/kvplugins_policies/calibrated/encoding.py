@@ -20,7 +20,7 @@ def encode(x: Tensor, site: kvplugins.Site, coder: Coder) -> dict[str, Tensor]:
     overflow = _Overflow(x.device) if x.is_cpu else _overflow_on(x.device)
     with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         arguments = (x, site.positions, coder, site.scattered, overflow.flag)
-        analysed = gpu_encoding.analyse(*arguments) if x.is_cuda and kernels._enabled() else None
+        analysed = gpu_encoding.analyse(*arguments) if x.is_cuda and kernels.enabled() else None
         coordinates, runs = analysed or analysis.analyse(*arguments)
         header, codes = kernels.fit(coordinates, site.positions >= 0, coder)
     parts = {"header": header}

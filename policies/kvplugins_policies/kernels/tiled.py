@@ -30,7 +30,7 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Te
     """What `reference.attend` computes, in the query's dtype. Hidden tokens are read too, so they must be finite."""
     assert packing is not None
     form = checked_form(call, packing)
-    fallback.warn_once(call, packing)
+    fallback.warn_once(call)
     with torch.no_grad(), torch.autocast(call.query.device.type, enabled=False):
         softmax = _RunningSoftmax(call, form)
         mask = None
