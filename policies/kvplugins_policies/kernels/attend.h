@@ -14,7 +14,7 @@ static int run_task(const void *shared, i64 index) {
     const i64 rows = c->repeats * c->queries, key_dim = c->keys.dim;
     const i64 query_stride = padded(key_dim), score_stride = padded(most(TILE, c->group));
     const i64 folded_stride = padded(most(key_dim, c->group)), output_stride = padded(c->values.dim);
-    float *query = zeroed(rows * (query_stride + score_stride) + ROWS * folded_stride);
+    float *query = zeroed(rows * (query_stride + score_stride) + ROWS * folded_stride + rows);
     if (!query) return 1;
     float *scores = query + rows * query_stride;
     float *result = job->results + ((batch * c->heads + head) * job->splits + split) * job->result_size;
@@ -26,7 +26,9 @@ static int run_task(const void *shared, i64 index) {
         .output = {result, output_stride},
         .maximum = result + rows * output_stride,
         .sum = result + rows * output_stride + rows,
+        .expects_faint = (char *)(scores + rows * score_stride + ROWS * folded_stride),
     };
+    task.has_rough_keys = may_be_rough(c, &c->keys), task.has_rough_values = may_be_rough(c, &c->values);
     task.skips_hidden = may_skip_hidden(&task);
     for (i64 row = 0; row < rows; row++) {
         const char *from = at_query(c, c->query, batch, head, row);

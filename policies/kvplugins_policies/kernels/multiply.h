@@ -5,6 +5,7 @@
 #define exact_scores NAME(exact_scores)
 #define exact_values NAME(exact_values)
 #define multiply_as NAME(multiply_as)
+#define multiply_few NAME(multiply_few)
 #define multiply NAME(multiply)
 
 /* The inner loop of `packed_rows`, for `vectors` whole vectors of lanes that start at `lane`. */
@@ -153,12 +154,17 @@ INLINE void multiply_as(const int rows, const struct task *task, const struct si
     }
 }
 
+/* The product for at most ROWS rows. */
+static __attribute__((noinline)) void multiply_few(const struct task *task, i64 rows, const struct side *side,
+                                                   struct matrix out, struct matrix in, const struct source *from) {
+    if (rows == 1) multiply_as(1, task, side, out, in, from);
+    else if (rows == 2) multiply_as(2, task, side, out, in, from);
+    else if (rows == 3) multiply_as(3, task, side, out, in, from);
+    else multiply_as(ROWS, task, side, out, in, from);
+}
+
 static void multiply(const struct task *task, const struct side *side, struct matrix out, struct matrix in,
                      const struct source *from) {
-    for (i64 left = task->rows; left > 0; left -= ROWS, out.data += ROWS * out.stride, in.data += ROWS * in.stride) {
-        if (left == 1) multiply_as(1, task, side, out, in, from);
-        else if (left == 2) multiply_as(2, task, side, out, in, from);
-        else if (left == 3) multiply_as(3, task, side, out, in, from);
-        else multiply_as(ROWS, task, side, out, in, from);
-    }
+    for (i64 row = 0; row < task->rows; row += ROWS)
+        multiply_few(task, least(task->rows - row, ROWS), side, from_row(out, row), from_row(in, row), from);
 }

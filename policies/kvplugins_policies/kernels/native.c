@@ -51,6 +51,7 @@ static int for_each(struct pool pool, int large, struct loop loop) {
 #include "task.h"
 
 #include "block.h"
+#include "stacks.h"
 
 #define WIDTH 4
 #include "native.c"
@@ -104,8 +105,14 @@ int kv_fit(const struct fitting *job, int level) { return FOR_LEVEL(level, fit)(
 #include "trellis.h"
 #include "unpack.h"
 
+#include "bytes.h"
 #include "fitting.h"
 #include "transform.h"
+
+#include "rough.h"
+#include "softmax.h"
+
+#include "faint.h"
 
 #include "tile.h"
 

@@ -11,6 +11,8 @@ INLINE float *zeroed(i64 floats) {
 
 /* Row `r` of a matrix starts at `data + r * stride`. Rows have WIDTH spare floats, so stores need no bounds. */
 struct matrix { float *data; i64 stride; };
+INLINE float *row_of(struct matrix m, i64 row) { return m.data + row * m.stride; }
+INLINE struct matrix from_row(struct matrix m, i64 row) { return (struct matrix){row_of(m, row), m.stride}; }
 
 /* One stored head of one batch row, over a range of tiles. Its rows are the queries of all heads that share it. */
 struct task {
@@ -19,6 +21,8 @@ struct task {
     int skips_hidden; /* whether it may leave out the tiles that the mask hides */
     struct matrix query, scores, folded, output;
     float *maximum, *sum;
+    int has_rough_keys, has_rough_values; /* whether faint blocks are multiplied in integers */
+    char *expects_faint;                  /* for every ROWS rows: whether at least half of their last tile was faint */
     struct workspace *workspace; /* under a transform */
 };
 

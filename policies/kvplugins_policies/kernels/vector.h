@@ -2,6 +2,12 @@
 #define vec NAME(vec)
 #define ivec NAME(ivec)
 #define uvec NAME(uvec)
+#define vsqrt NAME(vsqrt)
+#define pinned NAME(pinned)
+#define load_scales NAME(load_scales)
+#define every_other NAME(every_other)
+#define branch NAME(branch)
+#define max_tree NAME(max_tree)
 #define shift_right NAME(shift_right)
 #define four_totals NAME(four_totals)
 #define splat NAME(splat)
@@ -20,6 +26,7 @@
 #define any NAME(any)
 #define split_exp NAME(split_exp)
 #define vexp NAME(vexp)
+#define rough_exp NAME(rough_exp)
 #define vtanh NAME(vtanh)
 
 typedef float vec __attribute__((vector_size(4 * WIDTH)));
@@ -39,6 +46,25 @@ INLINE vec vmin(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec vmin(vec a, vec b) { return choose(a < b, a, b); }
 #endif
+
+INLINE vec vsqrt(vec x) {
+#if WIDTH == 16
+    return _mm512_sqrt_ps(x);
+#elif WIDTH == 8
+    return _mm256_sqrt_ps(x);
+#else
+    return (vec){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])};
+#endif
+}
+
+/* `x`, computed at this point. GCC puts off the steps of an unrolled sum, and so runs out of registers. */
+INLINE vec pinned(vec x) {
+#if WIDTH > 4 && !defined(__clang__)
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE void store(float *to, vec x) { memcpy(to, &x, sizeof x); }
 
 /* Numbers `index` to `index + count` of an array in `format`, then zeros. Reads nothing past them. */
@@ -66,6 +92,16 @@ INLINE vec load(const void *array, i64 index, i64 count, i64 format) {
 #endif
 }
 
+/* A whole vector of bfloat16, in one instruction less than `load` and one register more. */
+INLINE vec load_scales(const char *array, i64 index) {
+#if WIDTH == 8
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(array + 2 * index)));
+    return (vec)_mm256_shuffle_epi8(twice, (__m256i)(0x01008080 + 0x02020000 * (ivec){0, 1, 2, 3, 4, 5, 6, 7}));
+#else
+    return load(array, index, WIDTH, BFLOAT16);
+#endif
+}
+
 INLINE void add_to(float *to, vec x) { store(to, load(to, 0, WIDTH, FLOAT32) + x); }
 
 INLINE ivec first_lanes(i64 count) {
@@ -85,8 +121,8 @@ INLINE ivec load_bytes(const uint8_t *from, i64 count) {
 #endif
 }
 
-/* The sums of neighbouring lanes of `a`, then those of `b`. */
-INLINE vec fold(vec a, vec b) {
+/* The even lanes of `a`, then those of `b`; or the odd ones. */
+INLINE vec every_other(vec a, vec b, const int is_odd) {
 #undef EVERY_OTHER
 #if WIDTH == 16
 #define EVERY_OTHER(i) i, i + 2, i + 4, i + 6, i + 8, i + 10, i + 12, i + 14, \
@@ -97,21 +133,29 @@ INLINE vec fold(vec a, vec b) {
 #define EVERY_OTHER(i) i, i + 2, i + 4, i + 6
 #endif
 #if defined(__clang__)
-    return __builtin_shufflevector(a, b, EVERY_OTHER(0)) + __builtin_shufflevector(a, b, EVERY_OTHER(1));
+    return is_odd ? __builtin_shufflevector(a, b, EVERY_OTHER(1)) : __builtin_shufflevector(a, b, EVERY_OTHER(0));
 #else
-    return __builtin_shuffle(a, b, (ivec){EVERY_OTHER(0)}) + __builtin_shuffle(a, b, (ivec){EVERY_OTHER(1)});
+    return is_odd ? __builtin_shuffle(a, b, (ivec){EVERY_OTHER(1)}) : __builtin_shuffle(a, b, (ivec){EVERY_OTHER(0)});
+#endif
+}
+
+/* The sums of neighbouring lanes of `a`, then those of `b`. */
+INLINE vec fold(vec a, vec b) { return every_other(a, b, 0) + every_other(a, b, 1); }
+
+/* One of the two vectors that `fold_tree` adds. */
+INLINE vec branch(vec a, vec b, int is_root, const int is_second) {
+#if WIDTH == 8 /* shuffles across the halves of a register are slow, and only the root needs them */
+    if (is_root) return is_second ? _mm256_permute2f128_ps(a, b, 0x31) : _mm256_permute2f128_ps(a, b, 0x20);
+    return is_second ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
+#else
+    return every_other(a, b, is_second);
 #endif
 }
 
 /* One level of a tree of folds that takes WIDTH vectors to one, whose lane i is the total of vector i. */
-INLINE vec fold_tree(vec a, vec b, int is_root) {
-#if WIDTH == 8 /* shuffles across the halves of a register are slow, and only the root needs them */
-    if (is_root) return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
-    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
-#else
-    return fold(a, b);
-#endif
-}
+INLINE vec fold_tree(vec a, vec b, int is_root) { return branch(a, b, is_root, 0) + branch(a, b, is_root, 1); }
+/* The same for the largest lane of vector i. */
+INLINE vec max_tree(vec a, vec b, int is_root) { return vmax(branch(a, b, is_root, 0), branch(a, b, is_root, 1)); }
 
 INLINE float total(vec x) {
     for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = fold_tree(x, x, lanes == 2);
@@ -119,9 +163,8 @@ INLINE float total(vec x) {
 }
 
 INLINE float largest_lane(vec x) {
-    float largest = x[0];
-    UNROLLED for (int i = 1; i < WIDTH; i++) largest = x[i] > largest ? x[i] : largest;
-    return largest;
+    for (int lanes = WIDTH; lanes > 1; lanes /= 2) x = max_tree(x, x, lanes == 2);
+    return x[0];
 }
 
 /* The totals of four vectors, in the first four lanes. */
@@ -143,9 +186,13 @@ INLINE ivec shift_right(ivec x, ivec by) {
 }
 
 INLINE int any(ivec which) {
+#if WIDTH == 8
+    return !_mm256_testz_si256((__m256i)which, (__m256i)which);
+#else
     int found = 0;
     UNROLLED for (int i = 0; i < WIDTH; i++) found |= which[i];
     return found;
+#endif
 }
 
 /* Writes e to the x as `power * e to the rest`, with a power of two and a rest of at most 0.35. For -80 <= x <= 0. */
@@ -162,6 +209,14 @@ INLINE vec vexp(vec x) {
     const vec power = split_exp(x, &r);
     const vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     return choose(x < -80.f, splat(0), series * power);
+}
+
+/* `vexp` to within 1e-4 of itself, by a polynomial of the third degree for a fraction's power of two. */
+INLINE vec rough_exp(vec x) {
+    const float shift = 0x1.8p23f + 127; /* leaves the nearest integer in the low bits, as a float's exponent */
+    const vec shifted = x * 1.44269504f + shift, r = x * 1.44269504f - (shifted - shift);
+    const vec series = 0.99992807f + r * (0.69326099f + r * (0.24261112f + r * 0.05517162f));
+    return (vec)(~(x < -80.f) & (ivec)(series * (vec)((uvec)shifted << 23)));
 }
 
 /* tanh |x| = -m / (2 + m), where m = exp(-2 |x|) - 1. The series leaves out its leading 1, so small x lose no digits. */
