@@ -13,7 +13,8 @@ import torch
 
 import kvplugins
 from calls import assert_matches_reference, cut, eager_mask, exact_call, joined, random_call, random_cpu_call
-from kvplugins_policies.kernels import cpu, reference
+from kvplugins_policies.kernels import Packing, cpu, reference
+from long_calls import assert_near_reference, packed_call, random_long_call
 
 LEVELS = range(len(cpu.instruction_sets())) if cpu.library() else [0]
 
@@ -36,6 +37,80 @@ def test_no_bit_depends_on_where_segments_end_or_which_rows_share_them(level):
         found, whole = cpu.attend(call, packing, level), joined(call)
         assert found.equal(cpu.attend(whole, packing, level))
         assert found.equal(cpu.attend(cut(whole, -seed), packing, level))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_long_contexts_are_near_the_reference_wherever_segments_end(level):
+    for seed in range(40):
+        call, packing = random_long_call(seed)
+        found = cpu.attend(call, packing, level)
+        assert_near_reference(found, call, packing)
+        assert found.equal(cpu.attend(cut(call, seed), packing, level))
+
+
+KIVI = Packing(key_bits=4, value_bits=4, group_size=32)
+
+
+def noise(*shape):
+    return torch.randn(1, 1, *shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_tokens_that_hold_the_weight_of_a_long_context_keep_the_accuracy_of_floats(level):
+    query, keys = noise(6, 64), noise(4096, 64)
+    for row in range(6):
+        keys[0, 0, [1000 + 200 * row, 2500 + 200 * row]] = 20 * query[0, 0, row] / query[0, 0, row].norm()
+    call = packed_call(query, keys, keys.flip(2), KIVI)
+    assert_matches_reference(cpu.attend(call, KIVI, level), call, KIVI)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_weights_too_small_for_eight_bits_still_count(level):
+    values = torch.ones(1, 1, 32768, 32)
+    values[..., 1::2] = -1
+    is_strong = torch.arange(32768) % 128 == torch.randint(128, (256,)).repeat_interleave(128)
+    values[:, :, is_strong] *= -1
+    call = packed_call(noise(1, 32), 0 * values, values, KIVI, mask=torch.where(is_strong, 1, 1 / 300).log())
+    weak = 127 / 300
+    assert cpu.attend(call, KIVI, level)[0, 0, 0, 0].item() == pytest.approx((weak - 1) / (weak + 1), abs=0.02)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(("dim", "group_size"), [(128, 32), (576, 32), (576, 1024), (1024, 32)])
+def test_sums_of_the_highest_codes_do_not_overflow(level, dim, group_size):
+    packing = KIVI._replace(group_size=group_size)
+    tokens, channels = torch.arange(65536 if group_size > 32 else 4096).view(-1, 1), torch.arange(dim)
+    keys = (tokens % 32 > 0).float().expand(1, 1, -1, dim)
+    values = (channels % 32 > 0).float().expand(1, 1, len(tokens), -1)
+    sink = torch.tensor(len(tokens) + 0.0).log() + 1  # makes the output depend on the scores
+    call = packed_call(torch.ones(1, 1, 1, dim), keys, values, packing, scale=1 / dim, sink_logits=sink)
+    torch.testing.assert_close(cpu.attend(call, packing, level), reference.attend(call, packing), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("role", ["keys", "values"])
+@pytest.mark.parametrize("part", [0, 1], ids=["scale", "offset"])
+@pytest.mark.parametrize("number", [math.nan, math.inf, 1e30, -1e30])
+def test_a_huge_or_missing_number_in_a_faint_block_shows_as_in_the_reference(level, role, part, number):
+    call = packed_call(noise(3, 64).abs(), noise(4096, 64), noise(4096, 64).flip(2), KIVI)
+    stored = getattr(call, role).blocks["scales"][0, 0, 100, part, 0, 5]
+    stored.fill_(number)
+    found = cpu.attend(call, KIVI, level)
+    stored.nan_to_num_(nan=math.nan, posinf=math.nan)  # the reference would clamp an infinity
+    expected = reference.attend(call, KIVI)
+    is_finite = expected.isfinite()
+    assert found.isfinite().equal(is_finite)
+    torch.testing.assert_close(found[is_finite], expected[is_finite], atol=0.01, rtol=0.05)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_hidden_values_in_a_faint_block_leave_no_trace(level):
+    query, keys, visible = noise(3, 64), noise(4096, 64), torch.arange(4096) % 7 > 0
+    calls = [
+        packed_call(query, keys, keys.flip(2).where(visible.view(-1, 1), hidden), KIVI, mask=visible)
+        for hidden in (0 * keys, 1e20 * keys)
+    ]
+    assert cpu.attend(calls[0], KIVI, level).equal(cpu.attend(calls[1], KIVI, level))
 
 
 def attenders():
@@ -159,6 +234,9 @@ def test_a_build_by_clang_matches_the_reference(tmp_path, monkeypatch):
     for seed in range(60):
         call, packing = random_cpu_call(seed)
         assert_matches_reference(cpu.attend(call, packing, seed % 3), call, packing)
+    for seed in range(12):
+        call, packing = random_long_call(seed)
+        assert_near_reference(cpu.attend(call, packing, seed % 3), call, packing)
 
 
 def quantizers():
@@ -309,6 +387,7 @@ import sys, torch
 torch.set_grad_enabled(False)
 from calls import assert_matches_reference, joined, random_call, random_cpu_call
 from kvplugins_policies.kernels import cpu, reference, regions
+from long_calls import assert_near_reference, random_long_call
 from transformed import assert_close_to, random_transformed_call
 native = cpu.load(sys.argv[1])
 cpu.library = lambda: native
@@ -317,6 +396,10 @@ for seed in range(1000, 1120):
     for level in range(3):
         assert_matches_reference(cpu.attend(call, packing, level), call, packing)
         cpu.quantize(torch.randn(1, 2, 3, seed % 37 + 1, seed % 71 + 1), packing.key_bits, packing.group_size, level)
+for seed in range(1000, 1020):
+    call, packing = random_long_call(seed)
+    for level in range(3):
+        assert_near_reference(cpu.attend(call, packing, level), call, packing)
 for seed in range(1000, 1040):
     call, packing = random_transformed_call(seed)
     for level in range(3):

@@ -64,27 +64,27 @@ INLINE void plan_stacks(struct plan *plan, const struct call *c, const int is_ke
     plan->upcoming_codes = from->data[0] + from->count * depth / SLAB * slab_bytes;
     plan->upcoming_scales = from->scales[0] + from->count * 2 * plan->scale_bytes;
 
-    i64 count = 0;
+    struct stack *stack = NULL, *unused = plan->stacks;
     for (i64 g = 0; g < groups; g++) {
-        struct stack *stack = NULL;
+        i64 filled = STACK;
         for (i64 i = 0; i < from->count; i++) {
             if (left_out >> i & 1) continue;
-            if (is_keys) stack = NULL; /* each block has scores of its own */
-            for (i64 s = 0; s < depth / SLAB; s++) {
-                if (!stack || stack->count == STACK) {
-                    stack = plan->stacks + count++;
-                    stack->count = 0, stack->lanes = least(group, lanes - g * group);
-                    stack->out = out.data + (is_keys ? i : g) * group;
+            if (is_keys) filled = STACK; /* each block has scores of its own */
+            struct slab slab = {
+                .in = in.data + (is_keys ? 0 : i * group),
+                .scales = from->scales[i] + 2 * g * depth,
+                .codes = (const uint8_t *)from->data[i] + g * group,
+            };
+            for (i64 k = 0; k < depth; k += SLAB, slab.in += SLAB, slab.scales += 2 * SLAB, slab.codes += slab_bytes) {
+                if (filled == STACK) {
+                    stack = unused++, filled = 0;
+                    stack->lanes = least(group, lanes - g * group), stack->out = out.data + (is_keys ? i : g) * group;
                 }
-                stack->slabs[stack->count++] = (struct slab){
-                    .in = in.data + (is_keys ? 0 : i * group) + s * SLAB,
-                    .scales = from->scales[i] + 2 * (g * depth + s * SLAB),
-                    .codes = (const uint8_t *)from->data[i] + s * slab_bytes + g * group,
-                };
+                stack->slabs[filled] = slab, stack->count = ++filled;
             }
         }
     }
-    plan->count = count;
+    plan->count = unused - plan->stacks;
 }
 
 /* Every step of a product prefetches a few lines, in order: memory serves a steady flow faster than bursts. */
