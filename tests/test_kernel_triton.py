@@ -18,6 +18,7 @@ import interpreter
 import kvplugins
 import models
 from calls import assert_matches_reference, exact_call, moved, random_call, with_random_options
+from kvplugins._fixed import ops
 from kvplugins_policies import kernels
 from kvplugins_policies.kernels import Packing, gpu, reference, triton_runs, triton_trial
 from kvplugins_policies.kernels.triton_trial import Trial
@@ -346,8 +347,10 @@ ADAPTIVE = "knorm(keep=0.5, per_head='adaptive')"
             lambda call: call.segments[0].sealed and call.length < 150,
         ),
         ("calibrated(residual=4)", 135, {}, lambda call: "header" in call.segments[0].keys),
+        ("static(max_length=300)", 20, {}, lambda call: call.filled.tolist() == [0, 22] and call.length == 300),
+        (f"{KIVI}+static(max_length=300)", 51, {}, lambda call: call.filled.tolist() == [3, 27]),
     ],
-    ids=["kivi", "beams", "uneven heads", "quest", "calibrated"],
+    ids=["kivi", "beams", "uneven heads", "quest", "calibrated", "static", "kivi+static"],
 )
 def test_a_model_generates_through_the_kernel(spec, length, options, is_as_meant, monkeypatch):
     model, ids = models.build("llama", num_hidden_layers=1).to(DEVICE), models.tokens(length).to(DEVICE)
@@ -366,6 +369,8 @@ def test_a_model_generates_through_the_kernel(spec, length, options, is_as_meant
     monkeypatch.setattr(kernels, "attend", attend)
     monkeypatch.setattr(gpu, "is_trusted", lambda *_: True)
     monkeypatch.setattr(gpu, "MIN_SEGMENTED_BYTES", 0)
+    call_of = ops.call_of  # which on the CPU would cut the buffers to what is filled
+    monkeypatch.setattr(ops, "call_of", lambda *args: call_of(*args[:-2], torch.as_tensor(args[-2]), args[-1]))
     found = models.generate(model, ids, spec, new=3, **options)
     assert len(served) == 2 and any(map(is_as_meant, served))
     models.close(found.logits, expected.logits)

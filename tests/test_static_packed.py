@@ -1,6 +1,7 @@
 """`static` under a codec. The oracle is the same codec in the storage that grows, which shares no indexing with it."""
 
 import copy
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -12,6 +13,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvplugins
+from counting import counting, meta_as_cuda
+from kvplugins_policies import kernels
 from kvplugins_policies.kernels import cpu
 from kvplugins_policies.kivi import Kivi
 from models import build, close, generate, layers_config, left_padded, noise, numbered, tiny, tokens
@@ -214,15 +217,24 @@ def test_a_codec_is_not_exported():
         torch.export.export(model, (tokens(1),), {"cache": cache})
 
 
+@pytest.mark.parametrize("as_cuda", [False, True])
 @pytest.mark.parametrize("spec", ["static(max_length=64)", f"{COARSE}+static(max_length=64)"])
-def test_no_step_reads_the_device(spec):
-    """Meta tensors have no contents, so anything that would wait for a device raises."""
-    for name in ("lfm2", "gemma2"):
-        model = build(name).to("meta")
-        cache, ids = kvplugins.make_cache(model, spec), tokens(20).to("meta")
-        for end in range(1, 14):
+@pytest.mark.parametrize("name", ["lfm2", "gemma2"])
+def test_no_step_waits_for_the_device(name, spec, as_cuda, monkeypatch):
+    """On CUDA a step runs as a graph would, and so gives the device the same work each time."""
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(kernels, "enabled", lambda: False)
+    model, ids, launches = build(name, num_hidden_layers=2).to("meta"), tokens(20).to("meta"), set()
+    cache = kvplugins.make_cache(model, spec)
+    model(ids[:, :1], cache=cache)
+    model(ids[:, :1], cache=cache)
+    for end in range(3, 11):
+        with meta_as_cuda() if as_cuda else nullcontext(), counting() as counts:
             model(ids[:, :1], attention_mask=torch.ones_like(ids[:, :end]), cache=cache)
-        assert cache.get_seq_length() == 13
+        assert not counts.waits
+        launches.add(sum(name == "index_copy_" for name in counts.launches))
+    assert cache.get_seq_length() == 10
+    assert len(launches) == (1 if as_cuda or spec.startswith("static") else 2)
 
 
 def test_after_a_graph_the_next_mask_does_not_read_the_device():
