@@ -130,7 +130,7 @@ COARSE = "kivi(group_size=4, residual=2)"
 def test_generate_compiles_static_into_a_cuda_graph(spec):
     torch._dynamo.reset()
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    model, (ids, mask) = build("gemma2", num_hidden_layers=2).cuda(), (x.cuda() for x in left_padded([6, 3]))
+    model, (ids, mask) = build("gemma2").cuda(), (x.cuda() for x in left_padded([6, 3]))
     found = generate(model, ids, f"{spec}+static", 20, mask, compile_config=CompileConfig(fullgraph=True))
     close(found.logits, generate(model, ids, spec, 20, mask).logits, 1e-2)
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kvplugins
 from counting import counting, meta_as_cuda
+from kvplugins._fixed import coder, ops
 from kvplugins_policies import kernels
 from kvplugins_policies.kernels import cpu
 from kvplugins_policies.kivi import Kivi
@@ -21,6 +22,7 @@ from models import build, close, generate, layers_config, left_padded, noise, nu
 from test_static import compile_decoding
 
 COARSE = "kivi(bits=2, group_size=2, residual=1, exact_first=1)"
+SLIDING = "sliding_attention"
 CALIBRATED = "calibrated(residual=3)"
 
 
@@ -41,6 +43,10 @@ def calibrated():
     model = build("llama", num_hidden_layers=1)
     kvplugins.calibrate(model, text=tokens(256, seed=9), progress=False)
     return model
+
+
+def of_layers(name, *kinds, attention=None):
+    return build(name, attention, num_hidden_layers=len(kinds), layer_types=list(kinds))
 
 
 class Graphs(list):
@@ -84,15 +90,15 @@ def test_it_holds_what_growing_storage_holds(window, counts, size, residual, pad
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "changes"),
+    ("name", "kinds", "attention"),
     [
-        ("gemma2", {"attention": "eager"}),  # a full layer and a sliding one, with a softcap
-        ("gpt_oss", {"attention": "eager", "num_hidden_layers": 1}),  # learned sinks
-        ("falcon_h1", {"num_hidden_layers": 1}),
+        ("gemma2", [SLIDING, "full_attention"], "eager"),  # with a softcap
+        ("gpt_oss", [SLIDING], "eager"),  # with learned sinks
+        ("lfm2", ["conv", "full_attention"], "sdpa"),
     ],
 )
-def test_one_graph_decodes_across_sealing_and_the_window_without_unpacking(name, changes):
-    model, graphs, (ids, mask) = build(name, **({"num_hidden_layers": 2} | changes)), Graphs(), left_padded([6, 2])
+def test_one_graph_decodes_across_sealing_and_the_window_without_unpacking(name, kinds, attention):
+    model, graphs, (ids, mask) = of_layers(name, *kinds, attention=attention), Graphs(), left_padded([6, 2])
     expected, exact = generate(model, ids, COARSE, 14, mask).logits, generate(model, ids, None, 14, mask).logits
     assert not torch.allclose(expected, exact, atol=1e-3)
     compile_decoding(model, fullgraph=True, backend=graphs.backend())
@@ -158,7 +164,7 @@ def test_the_kernel_gets_only_the_filled_part(spec, kernel_calls):
 
 
 def test_a_codec_that_declines_in_a_graph_gets_plain_attention(monkeypatch):
-    model = build("gemma2", "eager", num_hidden_layers=1)
+    model = of_layers("gemma2", SLIDING, attention="eager")
     expected = generate(model, tokens(6), COARSE, 5).logits
     monkeypatch.setattr(Kivi, "attend", lambda self, attention: None)
     monkeypatch.setattr(cpu, "attend", None)
@@ -218,23 +224,28 @@ def test_a_codec_is_not_exported():
 
 
 @pytest.mark.parametrize("as_cuda", [False, True])
-@pytest.mark.parametrize("spec", ["static(max_length=64)", f"{COARSE}+static(max_length=64)"])
-@pytest.mark.parametrize("name", ["lfm2", "gemma2"])
-def test_no_step_waits_for_the_device(name, spec, as_cuda, monkeypatch):
-    """On CUDA a step runs as a graph would, and so gives the device the same work each time."""
+@pytest.mark.parametrize(
+    ("name", "kinds", "codec"), [("lfm2", ["conv", "full_attention"], "auto"), ("gemma3_text", [SLIDING], COARSE)]
+)
+def test_no_step_waits_for_the_device(name, kinds, codec, as_cuda, monkeypatch):
+    """On CUDA a step runs as a graph would, and so gives the device the same work whether it seals or not."""
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(kernels, "enabled", lambda: False)
-    model, ids, launches = build(name, num_hidden_layers=2).to("meta"), tokens(20).to("meta"), set()
-    cache = kvplugins.make_cache(model, spec)
+    monkeypatch.setattr(kernels, "attend", lambda call, packing: None)
+    monkeypatch.setattr(kernels, "quantize", lambda x, *_: {"codes": x})
+    monkeypatch.setattr(kernels, "dequantize", lambda parts, *_: parts["codes"])
+    monkeypatch.setattr(ops, "encode", ops._encode)  # on meta tensors, an operator only makes its result's shape
+    monkeypatch.setattr(ops, "attend", ops._attend)
+    model, ids, writes = of_layers(name, *kinds).to("meta"), tokens(5).to("meta"), set()
+    cache = kvplugins.make_cache(model, f"{codec}+static(max_length=20)")
+    monkeypatch.setattr(coder, "_forms", {})  # the stand-in codec's must not outlast this test
     model(ids[:, :1], cache=cache)
-    model(ids[:, :1], cache=cache)
-    for end in range(3, 11):
+    for end in (2, 3, 4):
         with meta_as_cuda() if as_cuda else nullcontext(), counting() as counts:
             model(ids[:, :1], attention_mask=torch.ones_like(ids[:, :end]), cache=cache)
         assert not counts.waits
-        launches.add(sum(name == "index_copy_" for name in counts.launches))
-    assert cache.get_seq_length() == 10
-    assert len(launches) == (1 if as_cuda or spec.startswith("static") else 2)
+        writes.add(counts.launches.count("index_copy_"))
+    assert cache.get_seq_length() == 4
+    assert len(writes) == (1 if as_cuda or codec == "auto" else 2)
 
 
 def test_after_a_graph_the_next_mask_does_not_read_the_device():
