@@ -13,7 +13,7 @@ from ._parts import IndexPart, KVPart, Part, StatePart
 from ._policy import Codec, PartPolicy, Placement, Retention, Selection, Window
 from ._storage.choices import Choices, Depth
 from ._storage.engine import Engine
-from ._storage.estimate import estimate_bytes
+from ._storage.estimate import estimate_bytes, peak_bytes
 
 CROSS_ATTENTION = "cross_attention"
 """The kind of the layers in `Plan.cross_layers`."""
@@ -127,6 +127,24 @@ def layer_bytes(plan: LayerPlan, tokens: int) -> tuple[int | None, int]:
             return None, disk
         memory += size
     return plan.layer.passes * memory, plan.layer.passes * disk
+
+
+def peak_nbytes(plan: Plan, tokens: int, encoder_tokens: int | None, rows: int) -> int | None:
+    """The most bytes in memory between two steps, while `rows` grow to `tokens` each. None if that has no known bound.
+
+    Policies that bring whole parts are taken at their word.
+    """
+    total = 0
+    for item, length in lengths(plan, tokens, encoder_tokens):
+        is_stock = item.layer.kind == CROSS_ATTENTION and item.codec is None
+        if uses_engine(item) and not is_stock:
+            if (peak := peak_bytes(_choices(item), length, is_padded=rows > 1)) is None:
+                return None
+            in_parts = sum(policy.nbytes(item.layer, length) or 0 for policy in item.parts)
+            total += item.layer.passes * (peak + in_parts)
+        else:
+            total += layer_bytes(item, length)[0] or 0
+    return rows * total
 
 
 def build_parts(plan: LayerPlan) -> dict[PartName, Any]:

@@ -11,13 +11,18 @@ _COUNT = re.compile(
 )
 
 
-def parse_count(count: object, name: str, most: int) -> int:
-    """`32k` is 32 * 1024, as in the context lengths of models, and `32,000` is what it says."""
+def parse_count(count: object, name: str, most: int, least: int = 1) -> int:
+    """`32k` is 32 * 1024, as in the context lengths of models, and `32,000` is what it says.
+
+    `32.000` is refused, since it is 32 in some countries and 32,000 in others.
+    """
     if match := _COUNT.fullmatch(str(count)):
         number = Fraction(re.sub("[,_]", "", match[1])) * 1024 ** ["", "k", "m"].index(match[2].lower())
-        if 1 <= number <= most and (match[2] or number.denominator == 1):
+        if least <= number <= most and (match[2] or "." not in match[1]):
             return int(number)
-    raise KVPluginsError(f"{name} must be a whole number from 1 to {most:,}, such as 8000 or 32k, not {count!r:.80}.")
+    raise KVPluginsError(
+        f"{name} must be a whole number from {least} to {most:,}, such as 8000 or 32k, not {count!r:.80}."
+    )
 
 
 def parse_size(size: object, name: str) -> int:
@@ -30,6 +35,7 @@ def parse_size(size: object, name: str) -> int:
         number, prefix, binary, byte = match.groups()
         base = 1000 if byte and not binary else 1024
         count = Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
-        if prefix or count.denominator == 1:
+        groups_thousands = len(number.partition(".")[2]) == 3  # as 32.000 may
+        if prefix or (count.denominator == 1 and not groups_thousands):
             return int(count)
     raise KVPluginsError(f"{name} must be a number of bytes, or a size such as '512MiB' or '2GB', not {size!r:.80}.")

@@ -306,3 +306,21 @@ def test_generate_runs_the_models_own_spec_unless_told_otherwise(run, folder, ke
     arguments = "generate", "model", "--prompt", "Some words to quantize", "--max-new-tokens", 3
     assert run(*arguments, "--policy", "full")[0] == 0 and not kernel_calls
     assert "the model's default, plugin:kivi" in run(*arguments)[2] and kernel_calls
+
+
+def test_a_named_policy_gets_none_of_the_models_own_options(run, folder):
+    shutil.copytree(folder(), "shipped")
+    options = {"kvplugins": "auto", "layers": {"0": "sliding(window=2)"}}
+    Path("shipped/generation_config.json").write_text(json.dumps({"cache_config": options}))
+
+    def outputs(model):
+        generate = ["generate", model, "-p", "auto", "--prompt-file", "story.txt", "--max-new-tokens", 4]
+        replies = [run(*generate, *more)[1] for more in ([], ["--session", f"{Path(model).name}.session"])]
+        lengths = ["--text", "story.txt", "--tokens", "0.0625k"]
+        compared = json.loads(run("compare", model, "-p", "auto", "--no-stock", "--scored", 2, "--json", *lengths)[1])
+        sizes = compared["prompt_tokens"], [result["nbytes"] for result in compared["results"]]
+        return [reply.partition("the first after")[0] for reply in replies], sizes, run("diff", model, *lengths)[:2]
+
+    replies, sizes, report = outputs("shipped")
+    assert (replies, sizes, report) == outputs(folder())
+    assert all("Cache: " in reply for reply in replies) and sizes[0] == 64 and report[0] == 0

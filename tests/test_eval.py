@@ -131,6 +131,22 @@ def test_the_policy_replaces_the_models_own_spec(saved):
     assert written == [lm.tok_decode(greedy(lm.model, lm.tok_encode(text), 6, 8))]
 
 
+@pytest.mark.parametrize("policy", ["auto", "knorm(budget=8)"])
+@pytest.mark.parametrize(
+    "shipped",
+    [
+        {"cache_config": {"layers": {"0": "sliding(window=2)"}}},
+        {"cache_implementation": "plugin:auto", "cache_config": {"layers": {"0": "sliding(window=2)"}}},
+        {"cache_implementation": "static", "prefill_chunk_size": 4},
+    ],
+)
+def test_the_models_own_cache_settings_reach_no_request(saved, policy, shipped):
+    lm, requests = subject(saved(), policy), [SimpleNamespace(args=(DOCUMENTS[0]["text"], {"max_gen_toks": 6}))]
+    expected = lm.generate_until(requests)
+    vars(lm.model.generation_config).update(shipped)
+    assert lm.generate_until(requests) == expected
+
+
 def test_a_greedy_continuation_is_flagged_and_choices_share_their_context(saved, fed):
     lm = subject(saved(), "full")
     context = lm.tok_encode("The boats came in")

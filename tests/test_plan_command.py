@@ -2,11 +2,14 @@ import json
 import re
 
 import pytest
+import torch
 import transformers
 
+import kvplugins
 from kvplugins._cli import main
+from kvplugins._plan import peak_nbytes
 from kvplugins._sizes import parse_count
-from models import config
+from models import build, config, generate, tokens
 
 TOKEN = 8 * 2 * 2 * 64 * 2  # bytes: layers, keys and values, heads, channels, bfloat16
 
@@ -31,7 +34,15 @@ def test_counts_as_people_type_them():
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--tokens", "3,2"), ("--tokens", "1.5"), ("--budget", "4 gigs"), ("--batch", 0)]
+    "arguments",
+    [
+        ("--tokens", "3,2"),
+        ("--tokens", "1.5"),
+        ("--tokens", "32.000"),
+        ("--budget", "32.000"),
+        ("--budget", "4 gigs"),
+        ("--batch", 0),
+    ],
 )
 def test_other_numbers_are_refused(plan, arguments):
     assert re.search(f"Error.*{arguments[0]}", plan(*arguments))
@@ -49,8 +60,8 @@ def test_the_specs_that_fit_come_least_lossy_first_and_the_others_say_what_would
         "kivi(key_bits=4, value_bits=2)",
     ]
     assert [row["spec"] for row in report["fits"]][:2] == ["calibrated(bits=3)", "calibrated(bits=2)"]
-    assert all(row["nbytes"] <= budget for row in report["fits"])
-    assert 0.94 < report["too_large"][0]["most_tokens"] / (budget / 2 / TOKEN) < 1  # less the spare room
+    assert all(row["nbytes"] <= row["peak_nbytes"] <= budget for row in report["fits"])
+    assert 0.85 < report["too_large"][0]["most_tokens"] / (budget / 2 / TOKEN) < 1  # less the spare room
     window = int(re.search(r"window=(\d+)", report["fits"][-1]["spec"])[1])
     for size, fits in [(window, True), (window + 256, False)]:
         spec = f"sliding(window={size}, sinks=4)+kivi"
@@ -82,3 +93,50 @@ def test_cross_attention_is_counted(plan):
     )
     assert exact == pytest.approx(4 * 3072 * 2 * 384 * 2, rel=0.01) and packed < exact / 2.9
     assert "no cross-attention" in plan("--encoder-tokens", 5)
+
+
+@pytest.mark.parametrize("chunk", [7, 33, 65, 512])
+@pytest.mark.parametrize(
+    "spec", ["auto", "kivi", "kivi(bits=2, residual=0)", "sliding(window=100)", "sliding(window=768, sinks=4)+kivi"]
+)
+def test_no_step_passes_the_planned_peak(spec, chunk):
+    made = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=32, num_attention_heads=1)
+    cache, seen = kvplugins.make_cache(made, spec), 0
+    for count in [chunk] * (1100 // chunk) + [1] * 70:
+        cache.update(torch.randn(1, 1, count, 32), torch.randn(1, 1, count, 32), 0)
+        seen += count
+        assert cache.nbytes <= peak_nbytes(cache.plan, seen, None, rows=1)
+    assert peak_nbytes(cache.plan, seen, None, rows=1) < 2.3 * cache.nbytes
+
+
+def test_a_score_is_never_said_to_fit(plan):
+    assert not any("snapkv" in row["spec"] for row in plan("--budget", "8MiB", "--json")["fits"])
+    verdicts = [plan("--budget", most, "-p", "snapkv(budget=256)", "--json")["fits"] for most in ("8MiB", "8KiB")]
+    assert verdicts == [None, False]
+
+
+def test_a_spec_that_saves_nothing_is_not_listed(plan):
+    made = transformers.MistralConfig(num_hidden_layers=1, sliding_window=256)
+    specs = [row["spec"] for row in plan("--budget", "1GiB", "--json", made=made)["fits"]]
+    assert "kivi" in specs and not any("window" in spec for spec in specs)
+
+
+def test_an_encoder_decoder_gets_a_codec_for_its_cross_attention(plan):
+    arguments, made = ("--tokens", 20, "--budget", "4MiB", "--json"), transformers.WhisperConfig(dtype="bfloat16")
+    best = plan(*arguments, made=made)["fits"][0]
+    assert (best["spec"], best["cross_attention"]) == ("kivi", "kivi(residual=0)")
+    (only,) = plan(*arguments, "--cross-attention", "kivi(residual=0)", made=made)["fits"]
+    assert (only["spec"], only["loss"]) == ("auto", "that of the cross-attention's codec")
+
+
+@pytest.mark.parametrize(("encoder", "decoder"), [(3, 1), (1, 3)])
+def test_an_encoder_decoder_has_its_decoders_layers(encoder, decoder):
+    for name in ("t5", "mt5", "umt5", "longt5"):
+        made = transformers.AutoConfig.for_model(name, num_layers=encoder, num_decoder_layers=decoder)
+        assert len(kvplugins.plan(made).layers) == len(kvplugins.plan(made).cross_layers) == decoder
+    made = transformers.ProphetNetConfig(
+        num_encoder_layers=encoder, num_decoder_layers=decoder, num_decoder_attention_heads=4
+    )
+    assert [item.layer.heads for item in kvplugins.plan(made).layers] == [4] * decoder
+    model = build("t5", num_layers=encoder, num_decoder_layers=decoder)
+    torch.testing.assert_close(generate(model, tokens(5), "auto").logits, generate(model, tokens(5)).logits)

@@ -12,6 +12,12 @@ def decoder_of(config: Any) -> Any:
     return config.get_text_config(decoder=True)
 
 
+def config_of(decoder: Any, layer: kvplugins.Layer) -> Any:
+    """The decoder's config as one layer sees it. T5's lists only as many layers as its encoder has."""
+    listed = decoder.per_layer_config
+    return listed[layer.index] if layer.index < len(listed) else decoder
+
+
 def first_set(config: Any, *names: str) -> Any:
     """The first of these fields that has a value, or None."""
     return next((value for name in names if (value := getattr(config, name, None)) is not None), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvplugins import Adapter, Architecture, Layer
 
-from ._config import change_layers, decoder_of, first_set
+from ._config import change_layers, config_of, decoder_of, first_set
 from .generic import attention_sizes
 from .state_sizes import index_bytes_per_token, state_bytes
 
@@ -21,7 +21,7 @@ class LatentAttention(_Family):
         decoder = decoder_of(config)
 
         def changes(layer: Layer) -> dict[str, Any]:
-            own = decoder.per_layer_config[layer.index]
+            own = config_of(decoder, layer)
             prefixes = ("swa_", "") if layer.window else ("",)
             rank, rope = (
                 first_set(own, *(p + name for p in prefixes)) for name in ("kv_lora_rank", "qk_rope_head_dim")

@@ -6,7 +6,7 @@ import torch
 
 import kvplugins
 
-from ._config import change_layers, decoder_of, first_set
+from ._config import change_layers, config_of, decoder_of, first_set
 
 _PARTS: dict[str, Any] = {
     "full_attention": ("kv",),
@@ -41,7 +41,7 @@ class Generic(kvplugins.Adapter):
             return {
                 "parts": _PARTS.get(layer.kind),
                 "dtype": dtype if isinstance(dtype, torch.dtype) else torch.float32,
-                **attention_sizes(decoder.per_layer_config[layer.index], layer.window is not None, query_heads),
+                **attention_sizes(config_of(decoder, layer), layer.window is not None, query_heads),
             }
 
         return change_layers(architecture, changes)
@@ -52,7 +52,7 @@ def attention_sizes(config: Any, sliding: bool, query_heads: int | None) -> dict
         value = first_set(config, *(f"swa_{name}" for name in names if sliding), *names)
         return value if isinstance(value, int) else 0
 
-    query_heads = query_heads or size("num_attention_heads", "num_decoder_attention_heads") or 1
+    query_heads = query_heads or size("num_decoder_attention_heads", "num_attention_heads") or 1
     heads = size("num_key_value_heads", "num_kv_heads") or query_heads
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         heads = 1

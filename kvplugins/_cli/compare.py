@@ -19,7 +19,7 @@ from .._tools.text import read_text
 from ..hf import build
 from ..hf.layers import position_limit
 from ..hf.stock import stock_caches
-from .loading import AsJson, Device, Dtype, Model, check_length, load_model, load_tokenizer
+from .loading import AsJson, Device, Dtype, Model, check_length, load_model, load_tokenizer, token_count
 from .subjects import MoreSpecs, Specs, all_specs, decoder_config, first_tokens
 from .terminal import harmless, progress, show, show_json, show_table, size, tell
 
@@ -35,10 +35,8 @@ def compare(
     ] = None,
     policy: Specs = None,
     more: MoreSpecs = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in a prompt. By default 1000, or what fits.")
-    ] = None,
-    scored: Annotated[int | None, typer.Option(min=1, help="Tokens scored after a prompt. By default 160.")] = None,
+    tokens: Annotated[int | None, token_count("--tokens", "Tokens in a prompt. By default 1000, or what fits.")] = None,
+    scored: Annotated[int | None, token_count("--scored", "Tokens scored after a prompt. By default 160.")] = None,
     passages: Annotated[
         int, typer.Option(min=1, max=1000, help="How many passages to average, if the text has them.")
     ] = 2,

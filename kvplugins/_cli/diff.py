@@ -10,7 +10,7 @@ import typer
 from .._errors import KVPluginsError
 from .._tools import diff as diffing
 from .._tools.text import read_text
-from .loading import AsJson, Device, Dtype, Model, Spec, check_length, load_model, load_tokenizer
+from .loading import AsJson, Device, Dtype, Model, Spec, check_length, load_model, load_tokenizer, token_count
 from .subjects import decoder_config, first_tokens
 from .terminal import progress, show, show_json, tell
 
@@ -33,7 +33,7 @@ def diff(
             "steps: token by token against one prefill."
         ),
     ] = "policy",
-    tokens: Annotated[int, typer.Option(min=1, help="Each prompt is cut to so many tokens.")] = 256,
+    tokens: Annotated[int, token_count("--tokens", "Each prompt is cut to so many tokens.")] = 256,
     steps: Annotated[int, typer.Option(min=0, help="Decode steps after the prompt.")] = 8,
     tolerance: Annotated[
         float | None, typer.Option(min=0, help="The relative error that counts as a divergence.")

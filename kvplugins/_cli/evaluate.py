@@ -12,7 +12,7 @@ import typer
 
 from .._errors import KVPluginsError
 from . import tasks as task_lookup
-from .loading import AsJson, Device, Dtype, Model, check_length, checked_device, load_model, load_tokenizer
+from .loading import AsJson, Device, Dtype, Model, check_length, checked_device, load_model, load_tokenizer, token_count
 from .scoreboard import show_scores
 from .subjects import MoreSpecs, Specs, all_specs, decoder_config
 from .terminal import show, show_json, tell
@@ -35,7 +35,8 @@ def evaluate(
         str | None, typer.Option(metavar="JSON", help='For the tasks, such as {"max_seq_lengths": [4096]}.')
     ] = None,
     max_length: Annotated[
-        int | None, typer.Option(min=2, help="Longer requests lose their start. By default the model's length.")
+        int | None,
+        token_count("--max-length", "Longer requests lose their start. By default the model's length.", least=2),
     ] = None,
     dtype: Dtype = "auto",
     device: Device = "cpu",

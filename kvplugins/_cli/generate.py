@@ -14,7 +14,7 @@ from .._spec import PREFIX
 from .._tools.text import read_text
 from ..hf import build
 from ..hf.asked import Asked, default_of
-from .loading import Device, Dtype, Model, check_length, load_config, load_model, load_tokenizer
+from .loading import Device, Dtype, Model, check_length, load_config, load_model, load_tokenizer, token_count
 from .terminal import show, size, tell
 
 
@@ -45,7 +45,7 @@ def generate(
     session: Annotated[
         Path | None, typer.Option(help="A file that keeps the computed prompt between runs. Made if it is missing.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    max_new_tokens: Annotated[int, token_count("--max-new-tokens", "The longest reply.")] = 64,
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user message in the chat template.")
     ] = False,

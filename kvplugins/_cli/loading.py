@@ -12,6 +12,7 @@ import transformers
 import typer
 
 from .._errors import KVPluginsError
+from .._sizes import parse_count
 from ..hf.layers import position_limit
 from .terminal import progress
 
@@ -21,8 +22,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="Such as cpu or cuda.")]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], typer.Option(help="auto is the checkpoint's.")]
 
+_MAX_TOKENS = 2**40
 # Fields that transformers loads without a look at their type, and fails on later.
 _NUMBERS = re.compile(r".*_token_id|.*_penalty|(model_max|max|min)_length|(max|min)_new_tokens|no_repeat_ngram_size")
+
+
+def token_count(flag: str, help: str, least: int = 1) -> Any:
+    """An option that takes a number of tokens, such as 8000 or 32k."""
+    return typer.Option(flag, parser=lambda text: parse_count(text, flag, _MAX_TOKENS, least), metavar="N", help=help)
 
 
 def checked_load(what: str, name: str, load: Callable[..., Any], **options: Any) -> Any:

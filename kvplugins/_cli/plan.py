@@ -7,25 +7,17 @@ from typing import Annotated, Any
 import typer
 
 from .._errors import KVPluginsError
-from .._plan import LayerPlan, Plan, layer_bytes, lengths
-from .._sizes import parse_count, parse_size
+from .._plan import LayerPlan, Plan, layer_bytes, lengths, peak_nbytes
+from .._sizes import parse_size
 from ..hf import build
 from ..hf.layers import position_limit
 from ..hf.stack import LayerStack
 from . import budget as budgeting
-from .loading import AsJson, Dtype, Model, load_config
+from .loading import AsJson, Dtype, Model, load_config, token_count
 from .terminal import show, show_json, show_table, size
 
-_MAX_TOKENS, _MAX_ROWS = 2**40, 2**20
+_MAX_ROWS = 2**20
 _WEIGHTS_ASIDE = "The budget is the cache's alone: leave room for the weights and for a step's activations."
-
-
-def _tokens(text: object) -> int:
-    return parse_count(text, "--tokens", _MAX_TOKENS)
-
-
-def _encoder_tokens(text: object) -> int:
-    return parse_count(text, "--encoder-tokens", _MAX_TOKENS)
 
 
 def plan(
@@ -35,7 +27,7 @@ def plan(
         str,
         typer.Option("--policy", "-p", metavar="SPEC", help="Such as 'kivi(bits=2)+offloaded'. Repeatable."),
     ] = "auto",
-    tokens: Annotated[int, typer.Option(parser=_tokens, metavar="N", help="In each row, such as 8000 or 32k.")] = 4096,
+    tokens: Annotated[int, token_count("--tokens", "In each row, such as 8000 or 32k.")] = 4096,
     batch: Annotated[int, typer.Option(min=1, max=_MAX_ROWS, help="The number of rows.")] = 1,
     budget: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Such as 4GiB. Without --policy, list the specs that fit.")
@@ -45,7 +37,7 @@ def plan(
     ] = None,
     encoder_tokens: Annotated[
         int | None,
-        typer.Option(parser=_encoder_tokens, metavar="N", help="The tokens that cross-attention holds."),
+        token_count("--encoder-tokens", "The tokens that cross-attention holds."),
     ] = None,
     dtype: Dtype = "auto",
     as_json: AsJson = False,
@@ -53,7 +45,6 @@ def plan(
     """Show each layer's policy and bytes, or the specs that fit a budget. Reads the config alone."""
     most = None if budget is None else parse_size(budget, "--budget")
     config = load_config(model, dtype)
-    options = {} if cross_attention is None else {"cross_attention": cross_attention}
     exact = build.plan(config)
     if encoder_tokens and not (exact.cross_layers or any(item.layer.cross_attention for item in exact.layers)):
         raise KVPluginsError(f"{model!r} has no cross-attention. Drop --encoder-tokens.")
@@ -61,14 +52,20 @@ def plan(
     common: dict[str, Any] = {"model": model, "tokens": tokens, "batch": batch}
     warnings = _length_notes(config, exact, tokens, encoder_tokens)
 
+    def plan_for(spec: str, cross_spec: str | None) -> Plan:
+        return build.plan(config, spec, **({} if cross_spec is None else {"cross_attention": cross_spec}))
+
     def measure(planned: Plan, length: int) -> int:
         return batch * planned.nbytes(length, encoder_tokens)
+
+    def peak(planned: Plan, length: int) -> int | None:
+        return peak_nbytes(planned, length, encoder_tokens, batch)
 
     report: dict[str, Any]
     if most is not None and "policy" not in context.meta:
         if not exact.layers:
             raise KVPluginsError(f"{model!r} takes no cache: it keeps its own state, which no spec changes.")
-        fitter = budgeting.Fitter(lambda spec: build.plan(config, spec, **options), measure, tokens, most)
+        fitter = budgeting.Fitter(plan_for, measure, peak, tokens, most, cross_attention)
         report = common | {"budget": most} | fitter.report()
         report["notes"] += [*warnings, _WEIGHTS_ASIDE]
         show_json(report) if as_json else budgeting.show_report(report, asked)
@@ -76,13 +73,14 @@ def plan(
 
     reports = []
     for spec in context.meta.get("policy", [policy]):
-        planned = build.plan(config, spec, **options)
+        planned = plan_for(spec, cross_attention)
         report = common | {"spec": planned.spec, "nbytes": measure(planned, tokens)}
         report |= {"disk_nbytes": batch * planned.disk_nbytes(tokens), "auto_nbytes": measure(exact, tokens)}
         report["layers"] = [_layer(item, length, batch) for item, length in lengths(planned, tokens, encoder_tokens)]
         report["notes"] = [*planned.notes, *_overflow(planned, tokens), *warnings]
         if most is not None:
-            report |= {"budget": most, "fits": report["nbytes"] <= most}
+            report |= {"budget": most, "peak_nbytes": peak(planned, tokens)}
+            report["fits"] = _fits(report["nbytes"], report["peak_nbytes"], most)
         reports.append(report)
     if as_json:
         show_json(reports if len(reports) > 1 else reports[0])
@@ -91,6 +89,23 @@ def plan(
         if number:
             show("")
         _show_report(report, asked)
+
+
+def _fits(nbytes: int, peak: int | None, budget: int) -> bool | None:
+    """None if only a run can tell."""
+    if peak is not None:
+        return peak <= budget
+    return False if nbytes > budget else None
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    budget = size(report["budget"])
+    if report["fits"] is None:
+        return f"It may not fit in {budget}. {budgeting.UNBOUNDED}"
+    verdict = f"It {'fits' if report['fits'] else 'does not fit'} in {budget}"
+    if report["peak_nbytes"] is None:
+        return f"{verdict}."
+    return f"{verdict}: between steps it takes up to {size(report['peak_nbytes'])}."
 
 
 def _layer(item: LayerPlan, tokens: int, batch: int) -> dict[str, Any]:
@@ -138,7 +153,7 @@ def _show_report(report: dict[str, Any], asked: str) -> None:
         f"{on_disk} (auto: {size(report['auto_nbytes'])})"
     )
     if "fits" in report:
-        show(f"It {'fits' if report['fits'] else 'does not fit'} in {size(report['budget'])}. {_WEIGHTS_ASIDE}")
+        show(f"{_verdict(report)} {_WEIGHTS_ASIDE}")
     for note in report["notes"]:
         show(note)
 

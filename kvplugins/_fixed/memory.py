@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._storage.entries import movable
+
 
 def zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Zeros that can be written both in and out of inference mode, and that the compiler knows to stay in place."""
@@ -36,4 +38,5 @@ def written(held: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         return held.index_copy(2, slots, new)
     if held.requires_grad:  # a backward pass may still need it
         held = assigned(held, held)
-    return held.index_copy_(2, slots, new)
+    movable(held).index_copy_(2, slots, movable(new))
+    return held

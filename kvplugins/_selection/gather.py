@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._storage.entries import Entries, head_of, picked
+from .._storage.entries import Entries, head_of, movable, picked
 from .._storage.piece import Piece
 
 Indices = NDArray[np.int64]
@@ -37,7 +37,9 @@ def _gathered_alike(pieces: list[Piece], stored: list[Entries], index: Indices, 
                 entries = picked(x, *where).to(device)
                 if len(rows) < index.size:
                     whole = found[name] if name in found else entries.new_empty(index.size, *x.shape[3:])
-                    entries = whole.index_copy_(0, torch.from_numpy(np.flatnonzero(is_here)).to(device), entries)
+                    places = torch.from_numpy(np.flatnonzero(is_here)).to(device)
+                    movable(whole).index_copy_(0, places, movable(entries))
+                    entries = whole
                 found[name] = entries
         start += piece.length
     return {name: x.unflatten(0, index.shape) for name, x in found.items()}

@@ -18,6 +18,14 @@ Index = TypeVar("Index", Tensor, NDArray[np.int64])
 
 KEYS, VALUES = "keys.tokens", "values.tokens"
 _MANY_PICKS = 16
+_INTEGERS: dict[int, torch.dtype] = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FULLY_SUPPORTED = {*_INTEGERS.values(), torch.int8, torch.bool, torch.complex64, torch.complex128}
+_FULLY_SUPPORTED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def movable(x: Tensor) -> Tensor:
+    """`x`, or a view of its bits as integers if torch cannot index its dtype in every way, as float8 or uint16."""
+    return x if x.dtype in _FULLY_SUPPORTED else x.view(_INTEGERS[x.dtype.itemsize])
 
 
 def named(role: str, tensors: Mapping[str, Tensor]) -> Entries:
@@ -64,6 +72,8 @@ def with_rows(x: Tensor, rows: Sequence[int] | None) -> Tensor:
 
 def take(x: Tensor, index: Tensor) -> Tensor:
     """Gather along axis 2 of `[batch, heads, entries, ...]` by `[batch or 1, heads or 1, picks]`."""
+    if x.dtype not in _FULLY_SUPPORTED:
+        return take(movable(x), index).view(x.dtype)
     index = index.to(x.device)
     if x.is_cpu and x.ndim > 3 and index.shape[2] >= _MANY_PICKS:
         rows, heads = (torch.arange(count, device=x.device) for count in x.shape[:2])
@@ -74,6 +84,8 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 def picked(x: Tensor, rows: Index, heads: Index, entries: Index) -> Tensor:
     """`x[rows, heads, entries]`. Where it can, it copies whole entries, which is several times faster."""
+    if x.dtype not in _FULLY_SUPPORTED:
+        return picked(movable(x), rows, heads, entries).view(x.dtype)
     size, strides = x.shape[3:].numel(), x.stride()
     is_dense = all(strides[axis] == x.shape[axis + 1 :].numel() for axis in range(3, x.ndim))
     if x.requires_grad or not (x.numel() and is_dense) or any(stride % size for stride in strides[:3]):

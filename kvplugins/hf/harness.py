@@ -33,6 +33,8 @@ __all__ = ["PolicyLM"]
 
 _Request = tuple[tuple[str, str] | None, list[int], list[int]]
 """The texts of a context and a continuation, and the tokens of each. A rolling window has no texts."""
+# Settings of `generate` that change what a cache holds, or when. Log-likelihoods never see them, so nothing may.
+_CACHE_SETTINGS = ("cache_implementation", "cache_config", "prefill_chunk_size", "prompt_lookup_num_tokens")
 
 
 class PolicyLM(HFLM):
@@ -93,8 +95,9 @@ class PolicyLM(HFLM):
         return [(found[index].log_probability, found[index].is_greedy) for index in range(len(requests))]
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
-        if taken := sorted({"cache_implementation", "cache_config", "use_cache"} & options.keys()):
+        if taken := sorted({*_CACHE_SETTINGS, "use_cache"} & options.keys()):
             raise KVPluginsError(f"The task's generation_kwargs set {taken[0]}, which the policy decides. Drop it.")
+        options |= dict.fromkeys(_CACHE_SETTINGS)  # in place of those in the model's generation config
         options["cache_implementation"] = f"plugin:{self.policy}"
         sequences = super()._model_generate(context, max_length, stop, **options)
         self.longest_request = max(self.longest_request, sequences.shape[1] - 1)
