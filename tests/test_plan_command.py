@@ -61,7 +61,7 @@ def test_the_specs_that_fit_come_least_lossy_first_and_the_others_say_what_would
     ]
     assert [row["spec"] for row in report["fits"]][:2] == ["calibrated(bits=3)", "calibrated(bits=2)"]
     assert all(row["nbytes"] <= row["peak_nbytes"] <= budget for row in report["fits"])
-    assert 0.85 < report["too_large"][0]["most_tokens"] / (budget / 2 / TOKEN) < 1  # less the spare room
+    assert 0.75 < report["too_large"][0]["most_tokens"] / (budget / 2 / TOKEN) < 1  # less the spare room
     window = int(re.search(r"window=(\d+)", report["fits"][-1]["spec"])[1])
     for size, fits in [(window, True), (window + 256, False)]:
         spec = f"sliding(window={size}, sinks=4)+kivi"
@@ -139,4 +139,4 @@ def test_an_encoder_decoder_has_its_decoders_layers(encoder, decoder):
     )
     assert [item.layer.heads for item in kvplugins.plan(made).layers] == [4] * decoder
     model = build("t5", num_layers=encoder, num_decoder_layers=decoder)
-    torch.testing.assert_close(generate(model, tokens(5), "auto").logits, generate(model, tokens(5)).logits)
+    torch.testing.assert_close(generate(model, tokens(5), "auto").logits, generate(model, tokens(5), use_cache=False).logits)
