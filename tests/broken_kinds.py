@@ -20,6 +20,30 @@ class SharesScalesAcrossBlocks(Int8):
         return super().scale(x).amax(2, keepdim=True)
 
 
+@caught_by("codec.positions")
+class CountsOnFromABlocksStart(Int8):
+    """Stores keys without their rotation, and of each block only where its positions start."""
+
+    needs_positions = True
+
+    def encode(self, x, site):
+        if site.role == "values":
+            return super().encode(x, site)
+        offsets, is_real = torch.arange(x.shape[3]), site.positions >= 0
+        start = torch.where(is_real, site.positions - offsets, -(10**6)).amax(3, keepdim=True)
+        positions = torch.where(is_real, site.positions, start + offsets)
+        return super().encode(site.layer.rotation.undo(x.float(), positions), site) | {"start": start}
+
+    def decode(self, parts, site):
+        x = super().decode(parts, site)
+        return site.layer.rotation.apply(x, parts["start"] + torch.arange(x.shape[3])) if "start" in parts else x
+
+
+@caught_by("codec.scored")
+class CountsOnUnderAScore(CountsOnFromABlocksStart):
+    """The same fault, as the host's own positions show it."""
+
+
 @caught_by("codec.pure")
 class DecodesInPlace(Int8):
     def decode(self, parts, site):

@@ -19,6 +19,7 @@ from kvplugins_policies.kivi import Kivi
 from models import build
 from parts import policy_for
 from planted.checks import CAUGHT_BY, ONCE_BLAMED_BY
+from test_codec_dtypes import Float8
 
 SMALL = "kivi(group_size=4, residual=3)"
 COMPOSITIONS = [
@@ -198,10 +199,12 @@ class Limited(kvplugins_pages.PagedKV):
         ("limited", "error.tolerance"),
         ("signs+keynorm(budget=12)", "error.tolerance"),
         ("modules", "memory.nbytes"),
+        ("float8", "state.pickle"),
+        ("float8", "codec.scored"),
     ],
 )
 def test_unusual_policies_are_checked_and_not_blamed(install, spec, check):
-    install(deep=OnlyDeep, limited=policy_for(Limited), **UNUSUAL)
+    install(float8=Float8, deep=OnlyDeep, limited=policy_for(Limited), **UNUSUAL)
     install(kvplugins_keynorm)
     assert Case(spec, check).result().status == "passed"
 
@@ -262,6 +265,13 @@ def test_sound_policies_pass_on_a_model(name, spec):
     results = model_results(spec, build(name))
     assert [result for result in results.values() if result.status == "failed"] == []
     assert results["model.tokens"].status == "passed"
+
+
+def test_a_codec_that_sealed_nothing_is_skipped():
+    spec = "kivi(residual=4096)"
+    results = [*model_results(spec, build("llama", max_position_embeddings=64)).values()]
+    results.append(Case(spec, "error.tolerance").result())
+    assert {result.status for result in results} == {"skipped"} and "nothing was sealed" in results[0].message
 
 
 def test_a_model_brings_its_own_calibration(tmp_path, monkeypatch):

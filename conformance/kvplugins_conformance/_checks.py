@@ -10,6 +10,7 @@ import kvplugins
 from ._counts import overrides, sees_queries
 from ._driver import Driver, Program, run
 from ._reposition import repositions
+from ._sealing import skip_unless_sealed
 from ._subject import LONGEST, REAL_LENGTH, Subject, attends, bound, has_plain_retention, max_length, score_of, sealing
 
 Programs = Iterator[Program]
@@ -22,13 +23,18 @@ def run_all(subject: Subject, writer: Writer) -> list[Driver]:
     return [run(subject, kind, p) for kind in kinds for p in writer(subject, list(subject.layers(kind)))]
 
 
-def check(name: str, skip: str = "") -> Callable[[Writer], Writer]:
-    """Register a writer of programs, which gets the subject and a model's planned layers. `skip` is why it has none."""
+def check(name: str, skip: str = "", needs_blocks: bool = False) -> Callable[[Writer], Writer]:
+    """Register a writer of programs, which gets the subject and a model's planned layers. `skip` is why it has none.
+
+    With `needs_blocks`, the check says nothing about a codec unless that has sealed some.
+    """
 
     def register(writer: Writer) -> Writer:
         def run_programs(subject: Subject) -> None:
-            if not run_all(subject, writer):
+            if not (drivers := run_all(subject, writer)):
                 raise SkipTest(skip)
+            if needs_blocks:
+                skip_unless_sealed(subject, max(driver.longest for driver in drivers))
 
         CHECKS[name] = run_programs
         return writer
@@ -82,7 +88,7 @@ def _crop_latest(subject: Subject, layers: list[Any]) -> Programs:
     yield [("update", 3), ("crop", 1), ("steps", 2), ("crop", 4), ("update", 2)]
 
 
-@check("crop.sealed", skip="the policy declares no loss, so it seals nothing")
+@check("crop.sealed", skip="the policy declares no loss, so it seals nothing", needs_blocks=True)
 def _crop_sealed(subject: Subject, layers: list[Any]) -> Programs:
     """A crop may reach into sealed blocks, and end on or beside their edges."""
     if lossy := [layer for layer in layers if sealing(layer) or layer.tolerance]:
@@ -202,7 +208,7 @@ def _sizes_rows(subject: Subject, layers: list[Any]) -> Programs:
         yield [*start, ("select", *range(32, -1, -1)), ("steps", 1)]
 
 
-@check("sizes.magnitudes")
+@check("sizes.magnitudes", needs_blocks=True)
 def _sizes_magnitudes(subject: Subject, layers: list[Any]) -> Programs:
     """Tokens of a thousandth, of thousands, and in bfloat16 past the range of float16 stay within the tolerance."""
     if _brings_something_new(subject, layers):
@@ -327,13 +333,18 @@ def _turns_keys(layer: Any) -> bool:
     return repositions(layer) or (score is not None and "rotation" in score.needs)
 
 
-@check("error.tolerance")
+@check("error.tolerance", needs_blocks=True)
 def _error_tolerance(subject: Subject, layers: list[Any]) -> Programs:
     """Errors stay within the declared tolerance. New, first and latest tokens are exact; all are, with no tolerance."""
-    yield [("reset", 2, "float32", "float32", 64, 64), ("update", subject.long + 100), ("steps", 2)]
+    prompt = max(subject.long + 100, subject.sealing_prompt)
+    yield [("reset", 2, "float32", "float32", 64, 64), ("update", prompt), ("steps", 2)]
 
 
-@check("error.range", skip="the tokens that a retention rule keeps cannot be told apart if they are equal")
+@check(
+    "error.range",
+    skip="the tokens that a retention rule keeps cannot be told apart if they are equal",
+    needs_blocks=True,
+)
 def _error_range(subject: Subject, layers: list[Any]) -> Programs:
     """Constant, zero, small and suddenly larger tokens stay finite and within the tolerance, in float16 too."""
     if not any(map(has_plain_retention, layers)):
@@ -345,7 +356,7 @@ def _error_range(subject: Subject, layers: list[Any]) -> Programs:
             yield [("reset", 1, "float16", "float16"), ("gain", gain), *rest]
 
 
-@check("error.drift", skip="the policy declares no loss, or its score rewrites tokens")
+@check("error.drift", skip="the policy declares no loss, or its score rewrites tokens", needs_blocks=True)
 def _error_drift(subject: Subject, layers: list[Any]) -> Programs:
     """A sealed token is never encoded again."""
     rewrites = any(overrides(score, "rewrite") for layer in subject.layers() if (score := score_of(layer)))

@@ -1,4 +1,4 @@
-"""The checks of a `Codec`. The first two call its methods directly."""
+"""The checks of a `Codec`. The first three call its methods directly."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,10 +14,12 @@ import kvplugins
 from ._checks import Programs, run_all
 from ._driver import Driver, run
 from ._fused import has_attend
-from ._subject import HEADS, LONGEST, WIDTH, Subject, bound, sealing
+from ._sealing import skip_unless_sealed
+from ._subject import HEADS, LONGEST, WIDTH, Subject, bound, score_of, sealing
 from ._verdicts import expect, expect_close, random_state_kept
 
 _ROWS, _BLOCKS = 3, 5
+_SCORES = ("knorm(keep=0.6)", "knorm(budget={budget})")
 _ROLES: tuple[Literal["keys", "values"], ...] = ("keys", "values")
 
 
@@ -86,6 +88,58 @@ def _codec_pure(subject: Subject) -> None:
             expect_close(f"the {site.role}, encoded again after other calls", first, _round_trip(codec, x, site))
 
 
+def _numberings(tokens: int) -> Iterator[tuple[str, Tensor, bool]]:
+    """A description, position ids `[rows, heads or 1, tokens]`, and whether only a score leads to such ids."""
+    counted, rows = torch.arange(tokens), torch.arange(_ROWS).view(-1, 1, 1)
+    yield "start again, as in packed sequences", counted % (3 + rows), False
+    yield "jump", counted + 500 * (counted // (3 + rows)), False
+    yield "repeat, as those of an image may", counted // (2 + rows), False
+    gaps = torch.randint(1, 9, (_ROWS, HEADS, tokens), generator=torch.Generator().manual_seed(0))
+    yield "differ by head, as a score leaves them", gaps.cumsum(2), True
+
+
+@torch.no_grad()
+def _codec_positions(subject: Subject) -> None:
+    """A codec that needs positions is as good where they restart, jump, repeat or differ by head."""
+    samples = [sample for sample in _samples(subject, torch.float32) if sample[0].needs_positions]
+    if not samples:
+        raise SkipTest("no codec needs positions")
+    for codec, x, site in samples:
+        usual = float((_round_trip(codec, x, site) - x).norm() / x.norm())
+        limit = 1.5 * max(codec.tolerance, usual) + 1e-3
+        for what, ids, is_scattered in _numberings(x.shape[2] * x.shape[3]):
+            if is_scattered and "full" not in _under_a_score(subject, _SCORES[0]).plans:
+                continue
+            own = replace(site, scattered=is_scattered)
+            positions = ids.to(x.device).unflatten(2, x.shape[2:4]).expand(x.shape[:4])
+            found = codec.decode(codec.encode(x.clone(), replace(own, positions=positions)), own)
+            error = float((found - x).norm() / x.norm())
+            described = f"the relative error of {site.role} whose position ids {what}"
+            expect(error <= limit, described, f"at most {limit:.2g}", f"{error:.3g}")
+
+
+def _under_a_score(subject: Subject, score: str) -> Subject:
+    """With `score`, unless the spec has its own. It serves no full model if the spec cannot take a score."""
+    if any(map(score_of, subject.layers("full"))):
+        return subject
+    return Subject(f"{subject.spec}+{score.format(budget=subject.sealed)}", str(subject.device))
+
+
+def _codec_scored(subject: Subject) -> None:
+    """A codec is right on the scattered tokens that a score keeps, and when its blocks are evicted."""
+    subject.kinds()
+    for score in _SCORES:
+        scored = _under_a_score(subject, score)
+        if not any(map(sealing, scored.layers("full"))):
+            raise SkipTest("no codec seals blocks under a score with this spec")
+        prompt = min(2 * max(scored.long, scored.sealing_prompt), LONGEST)
+        start = [("reset", 2), ("pad", 0, 3), ("update", prompt), ("steps", 1)]
+        run(scored, "full", [*start, ("update", min(subject.sealed, 200)), ("select", 1, 0), ("steps", 1)])
+        skip_unless_sealed(scored, prompt)
+        if scored is subject:
+            return
+
+
 def _attending(subject: Subject, layers: list[Any]) -> Programs:
     if any(map(has_attend, layers)):
         prompt, steps = ("update", max(subject.long, 140)), [("mode", "attend"), ("steps", 1)]
@@ -134,3 +188,4 @@ def expect_an_answer(subject: Subject, drivers: list[Driver]) -> None:
 
 
 CHECKS = {"codec.blocks": _codec_blocks, "codec.pure": _codec_pure, "attention.fused": _attention_fused}
+CHECKS |= {"codec.positions": _codec_positions, "codec.scored": _codec_scored}

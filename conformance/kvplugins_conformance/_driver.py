@@ -1,6 +1,7 @@
 """Runs a program of operations on a cache and on the oracle, and compares them after each."""
 
 import copy
+import io
 import pickle
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -45,6 +46,8 @@ class Driver:
         self.asked_codecs: set[type] = set()
         self.fused_codecs: set[type] = set()
         """The classes of the codecs that were asked to attend, and of those that did."""
+        self.longest = 0
+        """The most tokens that a row has had."""
         self.choices = 0
         """How often a score or a selection had to choose among the tokens of a row."""
 
@@ -148,6 +151,7 @@ class Driver:
                 x.fill_(torch.nan)
         for row, fresh in zip(oracle.rows, new):
             row += fresh
+        self.longest = max(self.longest, oracle.length)
         oracle.recorded += count * oracle.recording
         self._settle(may_score=not oracle.recording)
 
@@ -303,7 +307,11 @@ class Driver:
     def pickle(self) -> None:
         """Go on with a cache that went through pickle."""
         before = self._state()
-        self._cache = pickle.loads(pickle.dumps(self._cache))
+        if all(map(_can_pickle, {x.dtype for x in before.values()})):
+            self._cache = pickle.loads(pickle.dumps(self._cache))
+        else:  # torch.save pickles too, but writes the tensors' memory by itself
+            torch.save(self._cache, file := io.BytesIO())
+            self._cache = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         self._expect_state(before, "after pickling")
 
     def reload(self) -> None:
@@ -388,6 +396,15 @@ class Driver:
         for index, layer in enumerate(self._cache.layers):
             for name, part in () if layer.plan.layer.cross_attention else layer.parts.items():
                 expect_equal(f"the tokens seen by layer {index}'s {name} part", self._oracle.length, part.seen)
+
+
+def _can_pickle(dtype: torch.dtype) -> bool:
+    """torch's own tensors of some dtypes, such as float8, do not come back from plain pickle."""
+    try:
+        pickle.loads(pickle.dumps(torch.empty(1, dtype=dtype)))
+    except (AttributeError, KeyError, RuntimeError):
+        return False
+    return True
 
 
 def _forks(layers: dict[int, eviction.ScoredLayer]) -> dict[int, eviction.ScoredLayer]:

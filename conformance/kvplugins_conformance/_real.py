@@ -57,7 +57,7 @@ class RealSubject(Subject):
     def ids(self) -> Tensor:
         """`[1, tokens]`: a passage past every boundary of the spec, if the model has positions for that."""
         config = self.model.config.get_text_config(decoder=True)
-        length = max(self.long, _SHORTEST) + _LATER_TOKENS
+        length = max(self.long, self.sealing_prompt, _SHORTEST) + _LATER_TOKENS
         length = min(length, getattr(config, "max_position_embeddings", None) or length)
         return _passage(self.model, config.vocab_size, length).unsqueeze(0).to(self.device)
 

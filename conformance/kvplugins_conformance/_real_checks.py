@@ -10,6 +10,7 @@ import kvplugins
 from ._codec_checks import expect_an_answer
 from ._driver import run
 from ._real import KIND, RealSubject
+from ._sealing import skip_unless_sealed
 from ._subject import max_length
 from ._verdicts import expect
 
@@ -26,12 +27,14 @@ def _prompt(subject: RealSubject) -> int:
 def _model_tokens(subject: RealSubject) -> None:
     """Every layer holds, keeps and reads the right tokens of the model's own keys, values and queries."""
     run(subject, KIND, [("update", _prompt(subject)), ("steps", 2), ("update", 3), ("crop", 1), ("steps", 1)])
+    skip_unless_sealed(subject, _prompt(subject))
 
 
 def _model_rows(subject: RealSubject) -> None:
     """So it does in a padded batch, whose rows then move, and in a new cache that is given the state."""
     start = [("reset", 2), ("pad", 0, 5), ("update", _prompt(subject))]
     run(subject, KIND, [*start, ("select", 1, 0), ("reload",), ("steps", 1), ("nbytes",)])
+    skip_unless_sealed(subject, _prompt(subject))
 
 
 def _model_attention(subject: RealSubject) -> None:
@@ -39,6 +42,7 @@ def _model_attention(subject: RealSubject) -> None:
     driver = run(subject, KIND, [("update", _prompt(subject)), ("mode", "attend"), ("steps", 1)])
     if not driver.asked_codecs:
         raise SkipTest("the policy brings no attention of its own to this model")
+    skip_unless_sealed(subject, _prompt(subject))
     expect_an_answer(subject, [driver])
 
 
@@ -60,6 +64,7 @@ def _model_logits(subject: RealSubject) -> None:
     limit = 1e-5 if subject.model.dtype == torch.float32 else 2e-2
     for step in range(1 + _STEPS if subject.plans[KIND].exact else 1):  # the prefill is exact under any policy
         expect(divergences[step] <= limit, f"the KL from auto at step {step}", f"at most {limit}", divergences[step])
+    skip_unless_sealed(subject, _prompt(subject))
 
 
 CHECKS = {

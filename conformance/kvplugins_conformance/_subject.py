@@ -69,6 +69,19 @@ def bound(layer: Any) -> int | None:
     return layer.retention.held if layer.retention else None
 
 
+def kept_share(layer: Any) -> float:
+    """The share of a prompt that a planned layer keeps, before any window or budget."""
+    return (score.keep or 1.0) if (score := score_of(layer)) else 1.0
+
+
+def seals(layer: Any, tokens: int) -> bool:
+    """Whether a planned layer has a sealed block after a prompt of so many tokens."""
+    if (codec := sealing(layer)) is None:
+        return False
+    held = min(int(tokens * kept_share(layer)), bound(layer) or tokens)
+    return bool(held >= codec.residual + codec.block_tokens)
+
+
 def _reach(layer: Any) -> int:
     """A length at which a planned layer has to choose among its tokens."""
     if layer.selection:
@@ -117,6 +130,9 @@ class Subject:
             self._plan()
         self.long = min(max([self.sealed, *map(_reach, self.layers())]) + 4, LONGEST)
         """A length past every boundary."""
+        least_share = min((kept_share(layer) for layer in self.layers() if sealing(layer)), default=1.0)
+        self.sealing_prompt = min(int(self.sealed / least_share), LONGEST)
+        """A prompt of which a score keeps enough to seal."""
 
     def config(self, kind: str, width: int = WIDTH, heads: int = HEADS) -> Any:
         return _config(kind, self._window, width, heads)
