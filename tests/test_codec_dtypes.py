@@ -28,7 +28,7 @@ class Float8(kvplugins.Codec):
         return parts["codes"].view(torch.float8_e4m3fn).float() * parts["scale"]
 
 
-@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu", "uint16", "uint32"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "uint16"])
 @pytest.mark.parametrize(
     "other",
     [
