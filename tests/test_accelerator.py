@@ -116,10 +116,14 @@ def test_decoding_never_waits_for_the_device(switch, monkeypatch):
 
 
 @needs_cuda
-@pytest.mark.parametrize("spec", ["auto", "kivi", "static", "kivi+offloaded"])
-def test_conformance(spec):
-    results = [case.result() for case in cases(spec, device="cuda")]
-    assert [result for result in results if result.status == "failed"] == []
+@pytest.mark.parametrize(
+    "check", ["attention.fused", "crop.sealed", "memory.nbytes", "rows.select", "state.round_trip"]
+)
+@pytest.mark.parametrize("spec", ["auto", "kivi+static(max_length=512)", "kivi+offloaded"])
+def test_conformance_in_brief(spec, check):
+    """`kvplugins conformance --all --device cuda` runs the rest."""
+    (case,) = (case for case in cases(spec, device="cuda") if case.check == check)
+    case.run()
 
 
 COARSE = "kivi(group_size=4, residual=2)"
