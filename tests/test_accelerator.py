@@ -116,9 +116,7 @@ def test_decoding_never_waits_for_the_device(switch, monkeypatch):
 
 
 @needs_cuda
-@pytest.mark.parametrize(
-    "check", ["attention.fused", "crop.sealed", "memory.nbytes", "rows.select", "state.round_trip"]
-)
+@pytest.mark.parametrize("check", ["attention.fused", "crop.sealed", "rows.select", "state.round_trip"])
 @pytest.mark.parametrize("spec", ["auto", "kivi+static(max_length=512)", "kivi+offloaded"])
 def test_conformance_in_brief(spec, check):
     """`kvplugins conformance --all --device cuda` runs the rest."""
