@@ -1,6 +1,7 @@
 """Python's time in a decode step, which is what bounds a small batch on a GPU. It needs no model."""
 
 import time
+from unittest.mock import patch
 
 import torch
 from common import DYNAMIC, run
@@ -9,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import kvplugins
+from kvplugins_policies.kernels import cpu
 
 NAMES = (DYNAMIC, "auto", "kivi")
 LAYERS, HISTORY, DIM = 8, 512, 8  # with one head this small, copying and arithmetic take little
@@ -62,5 +64,14 @@ def attention(options):
     report(step, options)
 
 
+def arguments(options):
+    """the same, up to the call of the C kernel or of torch's SDPA, which do nothing here"""
+    with (
+        patch.object(cpu.library(), "kv_attend", lambda call, level: 0),
+        patch("torch.nn.functional.scaled_dot_product_attention", lambda query, *args, **kwargs: query),
+    ):
+        attention(options)
+
+
 if __name__ == "__main__":
-    run(__doc__, [update, attention], lambda parser: parser.add_argument("--rounds", type=int, default=20))
+    run(__doc__, [update, attention, arguments], lambda parser: parser.add_argument("--rounds", type=int, default=20))

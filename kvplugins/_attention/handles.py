@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .._storage.entries import KEYS, VALUES, Entries
 from .._storage.snapshot import Role
 from .step import Step
 
@@ -57,7 +58,7 @@ class Lazy(Handle):
 
     _size: torch.Size
     _like: Tensor
-    """Stored tokens of the same role, which have the heads, the dtype and the device."""
+    """Any number of tokens of the same role, which have the heads, the dtype and the device."""
 
     @staticmethod
     def __new__(cls: Any, step: "Step | FixedStep", role: Role, like: Tensor, size: tuple[int, ...]) -> "Lazy":
@@ -66,12 +67,14 @@ class Lazy(Handle):
         return self
 
     @classmethod
-    def of(cls, step: Step, role: Role) -> "Lazy":
-        like = step.snapshot.exact[-1].entries[f"{role}.tokens"]
-        rows, heads, _, width = like.shape
-        if step.snapshot.exact[-1].buffer.link:  # a selection has left them where they lie
-            like = like.new_empty((rows, heads, 0, width), device=step.snapshot.exact[-1].buffer.link.device)
-        return cls(step, role, like, (rows, heads, step.snapshot.length, width))
+    def pair(cls, step: Step, like: Entries) -> tuple["Lazy", "Lazy"]:
+        """The keys and the values of a step, whose tokens are as those of `like`."""
+        keys, values, length = like[KEYS], like[VALUES], step.snapshot.length
+        rows, heads, _, key_dim = keys.shape
+        return (
+            cls(step, "keys", keys, (rows, heads, length, key_dim)),
+            cls(step, "values", values, (rows, heads, length, values.shape[3])),
+        )
 
     def on(self, step: Step) -> "Lazy":
         return Lazy(step, self._role, self._like, (*self._size[:2], step.snapshot.length, self._size[3]))
@@ -140,12 +143,13 @@ def step_behind(query: Any, key: Any, value: Any) -> "Step | FixedStep | None":
     """The step whose keys and values these are, if they are handles and the query fits them."""
     if not (isinstance(key, Handle) and isinstance(value, Handle)):
         return None
-    if key._step is not value._step or (key._role, value._role) != ("keys", "values"):
+    if key._step is not value._step or key._role != "keys" or value._role != "values":
         return None
-    size, shape = key.shape, query.shape
-    if len(size) != 4 or len(shape) != 4 or size[:-1] != value.shape[:-1]:
+    queries, keys, values = query.shape, key.shape, value.shape
+    if not len(queries) == len(keys) == len(values) == 4 or keys[1] != values[1] or keys[2] != values[2]:
         return None
-    return key._step if shape[0] == size[0] and shape[3] == size[3] and not shape[1] % size[1] else None
+    fits = queries[0] == keys[0] == values[0] and queries[3] == keys[3] and not queries[1] % keys[1]
+    return key._step if fits else None
 
 
 def _attend(

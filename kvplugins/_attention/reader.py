@@ -5,6 +5,7 @@ from torch import Tensor
 from .._architecture import Layer
 from .._policy import Codec
 from .._selection.selector import Selector
+from .._storage.entries import Entries
 from .._storage.snapshot import Snapshot
 from .._storage.store import Store
 from .handles import Decoded, Lazy
@@ -55,29 +56,31 @@ class Reader:
     def handles(
         self,
         snapshot: Snapshot,
+        like: Entries,
         count: int,
         listeners: list[Listener] | None = None,
         selector: Selector | None = None,
         knows_count: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """What an update of `count` tokens returns. Without `knows_count`, any number of queries may come."""
+        """What an update of `count` tokens returns, which are as those of `like`.
+
+        Without `knows_count`, any number of queries may come.
+        """
         in_graph = snapshot.exact[-1].buffer.in_graph
         is_worthwhile = (
             bool(snapshot.sealed) or snapshot.first_columns is not None or snapshot.length >= MIN_FUSED_EXACT_TOKENS
         )
         can_fuse = self._layer.fusable and is_worthwhile and 0 < count < snapshot.seen and not in_graph
-        may_need_its_own_mask = self._layer.host_attends and not snapshot.is_whole
         self.last_step_was_decoded = False
-        if not (can_fuse or may_need_its_own_mask or listeners or selector):
+        if not (can_fuse or listeners or selector or self._may_need_its_own_mask(snapshot)):
             return snapshot.decoded("keys"), snapshot.decoded("values")
-        step = Step(
-            snapshot=snapshot,
-            reader=self,
-            is_decoding=count <= MAX_QUERIES,
-            offered=can_fuse and self._attends and count <= self._max_queries,
-            listeners=listeners or [],
-            selector=selector,
-            most_queries=None if knows_count else self._max_queries,
-        )
-        handle = Decoded if in_graph else Lazy
-        return handle.of(step, "keys"), handle.of(step, "values")
+        is_decoding = count <= MAX_QUERIES
+        offered = can_fuse and self._attends and count <= self._max_queries
+        most_queries = None if knows_count else self._max_queries
+        step = Step(snapshot, self, is_decoding, offered, listeners or [], selector, most_queries)
+        if in_graph:
+            return Decoded.of(step, "keys"), Decoded.of(step, "values")
+        return Lazy.pair(step, like)
+
+    def _may_need_its_own_mask(self, snapshot: Snapshot) -> bool:
+        return self._layer.host_attends and not snapshot.is_whole

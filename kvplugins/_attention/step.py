@@ -21,13 +21,13 @@ Listener = Callable[[Asked], None]
 
 def under_autocast(output: Tensor) -> Tensor:
     """A codec's output in the dtype that torch's own attention and products would give."""
-    device = output.device.type
+    device = "cpu" if output.is_cpu else output.device.type  # the first is quicker to ask
     if device != "meta" and torch.is_autocast_enabled(device) and output.dtype != torch.float64:
         return output.to(torch.get_autocast_dtype(device))
     return output
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Step:
     snapshot: Snapshot
     reader: "Reader"
@@ -73,18 +73,12 @@ class Step:
             return None
 
         blocks, segments, tail = self._in_segments() if "segments" in understood else self._joined()
-        keys = Stored(
-            site=snapshot.sites.keys,
-            blocks=of_role("keys", blocks) if blocks else {},
-            tail=tail[KEYS],
-            first=snapshot.first_tokens("keys"),
-        )
-        values = Stored(
-            site=snapshot.sites.values,
-            blocks=of_role("values", blocks) if blocks else {},
-            tail=tail[VALUES],
-            first=snapshot.first_tokens("values"),
-        )
+        keys = Stored(site=snapshot.sites.keys, blocks={}, tail=tail[KEYS])
+        values = Stored(site=snapshot.sites.values, blocks={}, tail=tail[VALUES])
+        if blocks:
+            keys.blocks, values.blocks = of_role("keys", blocks), of_role("values", blocks)
+        if first := snapshot.first_tokens:
+            keys.first, values.first = first[KEYS], first[VALUES]
         output = snapshot.codec.attend(
             Attention(
                 query=query,
@@ -107,11 +101,14 @@ class Step:
 
     def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:
         """No joined blocks; all pieces but the last as segments; and that as the tail."""
-        *earlier, last = self.snapshot.exact
+        sealed, exact = self.snapshot.sealed, self.snapshot.exact
         with_starts = "starts" in self.reader.understood
-        segments = [piece.segment(True, with_starts) for piece in self.snapshot.sealed]
-        segments += [piece.segment(False, with_starts) for piece in earlier]
-        return {}, segments, last.entries
+        segments = []
+        for piece in sealed:
+            segments.append(piece.segment(True, with_starts))
+        for piece in exact[:-1]:
+            segments.append(piece.segment(False, with_starts))
+        return {}, segments, exact[-1].entries
 
     def _joined(self) -> tuple[Entries, list[Segment], Entries]:
         """All blocks in one tensor each; no segments; and all exact tokens as the tail."""

@@ -58,7 +58,7 @@ class Buffer:
     def __init__(self, tensors: Entries) -> None:
         """Hold `tensors` as they are, with no room."""
         self.tensors = tensors
-        self.rows = len(next(iter(tensors.values())))
+        self.rows = next(iter(tensors.values())).shape[0]
         self.capacity = self.filled = count_of(tensors)
         self._in_graph = any(x.requires_grad for x in tensors.values())
         self.is_lent = False
@@ -68,6 +68,8 @@ class Buffer:
         self.is_shared = False
         """Whether a fork or a checkpoint may read it too."""
         self._writable: Entries = {}
+        self._slots: Entries = {}
+        """`_writable` as `[capacity, rows, heads, 1, ...]`. One entry is found there in half the time of `narrow`."""
         self._process = _process
 
     @classmethod
@@ -78,6 +80,7 @@ class Buffer:
             buffer = cls({name: tensor for name, (tensor, _) in allocations.items()})
             # Aliases with version counters of their own: autograd need not mind writes past the views that it saved.
             buffer._writable = {name: tensor.data for name, tensor in buffer.tensors.items()}
+            buffer._slots = {name: x.unsqueeze(3).movedim(2, 0) for name, x in buffer._writable.items()}
         buffer.filled, buffer.placement = 0, home.placement
         buffer.link = next((link for _, link in allocations.values() if link), None)
         return buffer
@@ -109,7 +112,10 @@ class Buffer:
 
     def write(self, entries: Entries, count: int) -> None:
         for name, source in entries.items():
-            target = self._writable[name].narrow(2, self.filled, count)
+            if count == 1:
+                target = self._slots[name][self.filled]
+            else:
+                target = self._writable[name].narrow(2, self.filled, count)
             if source.requires_grad:
                 source = source.detach()
             if self.link and source.device == self.link.device:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from .uneven import UnevenBuffer
 
 MAX_PIECES = 16
 _SHORT_TOKENS = 64  # copying so many costs less than one more piece would
+_length_of = attrgetter("length")
 
 
 class Chain:
@@ -28,7 +30,8 @@ class Chain:
 
     def __init__(self, like: Entries, home: Home) -> None:
         self._home = home
-        self._nothing = {name: x.new_empty((*x.shape[:2], 0, *x.shape[3:])) for name, x in like.items()}
+        self.empty = {name: x.new_empty((*x.shape[:2], 0, *x.shape[3:])) for name, x in like.items()}
+        """No entries, with the rows, heads and dtypes of all, on the layer's device."""
         self._short = max(_SHORT_TOKENS // home.tokens_per_entry, 1)
         self.pieces: list[Piece] = []
         self.length = 0
@@ -40,7 +43,7 @@ class Chain:
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self._nothing.values())))
+        return next(iter(self.empty.values())).shape[0]
 
     @property
     def in_graph(self) -> bool:
@@ -67,7 +70,7 @@ class Chain:
         if 0 < self.length <= self._short and not (self.in_graph or self._home.placement or self._first_even):
             twin.pieces = [merged(self.pieces, self._home, room=None)]  # sharing would keep as much room alive
             return twin
-        for piece in filter(lambda piece: piece.length, self.pieces):
+        for piece in self.in_place():
             piece.buffer.is_shared = True
             twin.pieces.append(_detached(piece) if piece.buffer.in_graph else piece)
         return twin
@@ -89,7 +92,7 @@ class Chain:
 
     def in_place(self) -> list[Piece]:
         """The pieces that have entries, wherever they live."""
-        return [piece for piece in self.pieces if piece.length]
+        return [*filter(_length_of, self.pieces)]
 
     def on_device(self) -> list[Piece]:
         """The pieces that have entries, on the layer's device."""
@@ -102,15 +105,15 @@ class Chain:
 
     def read(self) -> Entries:
         """All entries on the layer's device: views if they are one piece there, and otherwise a copy."""
-        return concatenated([piece.entries for piece in self.on_device()] or [self._nothing])
+        return concatenated([piece.entries for piece in self.on_device()] or [self.empty])
 
     def copy(self) -> Entries:
         """All entries as new tensors, on the device where they are stored."""
         for piece in self.pieces:
             if piece.buffer.link:
                 piece.buffer.link.drain()
-        runs = [piece.entries for piece in self.pieces] or [self._nothing]
-        return {name: torch.cat([run[name].to(runs[0][name].device) for run in runs], 2) for name in self._nothing}
+        runs = [piece.entries for piece in self.pieces] or [self.empty]
+        return {name: torch.cat([run[name].to(runs[0][name].device) for run in runs], 2) for name in self.empty}
 
     # Growing
 
@@ -201,7 +204,7 @@ class Chain:
         """Keep these rows. Repeated ones share what is stored so far."""
         if self.is_lent:
             self._reopen(0, 0)
-        self._nothing = {name: x.new_empty((len(rows), *x.shape[1:])) for name, x in self._nothing.items()}
+        self.empty = {name: x.new_empty((len(rows), *x.shape[1:])) for name, x in self.empty.items()}
         self.pieces = [piece.selected(rows) for piece in self.pieces]
         self._fetched = None
         if self.pieces and self.pieces[-1].rows is not None:
@@ -257,7 +260,7 @@ class Chain:
         own = sum(piece.length * piece.used_rows for piece in kept if not piece.buffer.is_shared) // self.rows
         own += sum(piece.length for piece in copied) + count
         spare = self._home.spare_for(max(own, min(self.length, self._short)))
-        last = merged(copied or [Piece.around(self._nothing)], self._home, max(count + spare, self._promised))
+        last = merged(copied or [Piece.around(self.empty)], self._home, max(count + spare, self._promised))
         self.pieces, self._open = [*kept, last], last.buffer
 
     def _tidy(self, index: int) -> None:

@@ -124,13 +124,14 @@ class Engine(KVPart):
                 "not followed by attention through transformers' interface. Fill the cache by running the model, or "
                 "use a score that needs no queries, such as keydiff."
             )
-        length = history.held + count
+        length, store = history.held + count, history.store
         if isinstance(history, SelectingHistory) and history.will_select(count, marks.prompt_end):
-            history.store.exact.append(tokens)  # offloaded tokens stay where they are, until some are chosen
+            store.exact.append(tokens)  # offloaded tokens stay where they are, until some are chosen
             history.note_appended(tokens, count, marks)
-            result = self._reader.handles(history.snapshot(length, fetch=False), count, selector=history.selector())
+            snapshot = history.snapshot(length, fetch=False)
+            result = self._reader.handles(snapshot, store.exact.empty, count, selector=history.selector())
         else:
-            exact = self._append(history.store, tokens, count)
+            exact = self._append(store, tokens, count)
             history.note_appended(tokens, count, marks)
             result = self._to_attend_to(history, exact, length, count)
         if not self._recording:  # recording leaves it until the next crop
@@ -145,7 +146,9 @@ class Engine(KVPart):
         listeners: list[Listener] = []
         if isinstance(history, ScoredHistory) and history.awaits_queries:
             listeners.append(partial(self._note_queries, history, history.seen))
-        return self._reader.handles(history.snapshot_for_step(length, exact), count, listeners)
+        return self._reader.handles(
+            history.snapshot_for_step(length, exact), history.store.exact.empty, count, listeners
+        )
 
     def _note_queries(self, history: ScoredHistory, seen: int, asked: Asked) -> None:
         if history is self._history and history.seen == seen and history.awaits_queries:
@@ -166,7 +169,7 @@ class Engine(KVPart):
     def _history_for(self, keys: Tensor, values: Tensor) -> History:
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
         shape, other = keys.shape, values.shape
-        if len(shape) != 4 or len(other) != 4 or (shape[0], shape[1], shape[2]) != (other[0], other[1], other[2]):
+        if len(shape) != 4 or len(other) != 4 or shape[0] != other[0] or shape[1] != other[1] or shape[2] != other[2]:
             raise KVPluginsError(
                 f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
                 f"dim. It got {tuple(shape)} and {tuple(other)}."
@@ -213,7 +216,9 @@ class Engine(KVPart):
         """The held tokens for queries that bring none of their own, as those of cross-attention."""
         if (history := self._history) is None:
             return None
-        return self._reader.handles(history.snapshot(history.held), count=1, knows_count=False)
+        return self._reader.handles(
+            history.snapshot(history.held), history.store.exact.empty, count=1, knows_count=False
+        )
 
     @property
     def depends_on_padding(self) -> bool:

@@ -72,7 +72,7 @@ class Piece:
 
     def fetched(self) -> "Piece":
         """On the layer's device."""
-        return self.arrived(self.start_fetching())
+        return self.arrived(self.start_fetching()) if self.buffer.link else self
 
     def start_fetching(self) -> dict[str, Fetch]:
         """Begin the copies to the layer's device, if the piece lives elsewhere."""

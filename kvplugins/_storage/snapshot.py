@@ -18,7 +18,7 @@ from .piece import Piece
 Role = Literal["keys", "values"]
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Snapshot:
     """Its `length` columns are the tokens of the `sealed` pieces, less the `skip` first, then the `exact` ones."""
 
@@ -48,10 +48,10 @@ class Snapshot:
         """Whether each token of the sequence is here, in the column of its position."""
         return self.length == self.seen and not self.has_holes
 
-    def first_tokens(self, role: Role) -> Tensor | None:
-        if self.first_columns is None or self.first is None or self.first.tokens is None:
-            return None
-        return self.first.tokens[f"{role}.tokens"]
+    @property
+    def first_tokens(self) -> Entries | None:
+        """Those that go in `first_columns`."""
+        return None if self.first_columns is None or self.first is None else self.first.tokens
 
     def decoded(self, role: Role) -> Tensor:
         """One plain `[batch, heads, length, dim]`. It is a view of the storage if that is one exact piece."""
@@ -82,15 +82,16 @@ class Snapshot:
         return self.length < self.seen and coding.sealing(self.codec) is not None
 
     def _decode(self, role: Role) -> Tensor:
-        runs, heads = [], self.sites.heads
+        runs, heads, name = [], self.sites.heads, f"{role}.tokens"
         for piece in map(Piece.fetched, self.sealed):
             assert self.codec is not None
             tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role), heads)
             runs.append(with_rows(tokens, piece.rows))
         if self.skip:
             runs[0] = runs[0][:, :, self.skip :]
-        runs += [with_rows(piece.stored[f"{role}.tokens"], piece.rows) for piece in map(Piece.fetched, self.exact)]
-        if (first := self.first_tokens(role)) is not None:
+        for piece in map(Piece.fetched, self.exact):
+            runs.append(with_rows(piece.stored[name], piece.rows))
+        if first := self.first_tokens:
             assert self.first_columns is not None
-            return overlaid(runs, first, self.first_columns)
+            return overlaid(runs, first[name], self.first_columns)
         return runs[0] if len(runs) == 1 else torch.cat(runs, 2)

@@ -35,7 +35,7 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
     """Takes and returns what `function` does: (module, query, key, value, mask) to (output, weights)."""
     if len(args) not in (4, 5) or not isinstance(args[2], Handle):
         return function(*args, **options)
-    if (step := step_behind(*args[1:4])) is None:
+    if (step := step_behind(args[1], args[2], args[3])) is None:
         return function(*args, **options)
     module, query, key, value, *rest = args
     mask = rest[0] if rest else options.pop("attention_mask", None)
@@ -105,6 +105,13 @@ def _attend_without_holes(step: Step, dialect: Dialect, call: Call) -> Any:
 def _run_own_function(dialect: Dialect, call: Call) -> Any:
     key, value = call.key, call.value
     assert isinstance(key, Handle) and isinstance(value, Handle)
-    if dialect not in (SDPA, UNKNOWN):  # torch's SDPA, wherever it is called from, does better with the handles
+    if dialect not in (SDPA, UNKNOWN) or not _gains_by_handles(key.step, call.query):
         return call.function(call.module, call.query, key.plain(), value.plain(), call.mask, **call.options)
     return call.function(call.module, call.query, key, value, call.mask, **call.options)
+
+
+def _gains_by_handles(step: Step | FixedStep, query: Tensor) -> bool:
+    """Whether a call of torch's SDPA might still reach the codec, or spare the CPU a copy for each query head."""
+    if isinstance(step, FixedStep) or step.offered:
+        return True
+    return query.is_cpu and query.shape[1] != step.snapshot.sites.heads

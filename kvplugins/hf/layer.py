@@ -83,12 +83,17 @@ class PluginLayer(EditableTokens):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.drafts is not None:
             self.forget_drafts()
-        self.status.check_whole()
-        with self.status.changing():
+        status = self.status
+        status.check_whole()
+        status.is_touched = True
+        try:  # as `status.changing()`, whose cost would show in each layer of each step
             result = self.parts["kv"].update(key_states, value_states)
-        self.status.rows = key_states.shape[0]
-        if isinstance(keys := result[0], Handle) and isinstance(keys.step, Step) and (listeners := keys.step.listeners):
-            listeners[:] = [partial(self._settle_after_attention, listener) for listener in listeners]
+        except BaseException as error:
+            status.note_cut_short(type(error))
+            raise
+        status.rows = key_states.shape[0]
+        if isinstance(keys := result[0], Handle) and isinstance(step := keys.step, Step) and step.listeners:
+            step.listeners[:] = [partial(self._settle_after_attention, listener) for listener in step.listeners]
         return result
 
     def _settle_after_attention(self, listener: Listener, asked: Asked) -> None:

@@ -26,6 +26,12 @@ class Status:
         self.is_touched = True
         return _Change(self)
 
+    def note_cut_short(self, kind: type[BaseException]) -> None:
+        """An exception of this kind has ended a change."""
+        is_refusal = issubclass(kind, KVPluginsError) and not issubclass(kind, UnfinishedError)
+        if not is_refusal:  # refusals come before anything changes
+            self.torn = True
+
     def check_whole(self) -> None:
         if self.torn or (self.interrupted and not self.is_stepping):
             raise KVPluginsError(
@@ -49,8 +55,5 @@ class _Change:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        if kind is None:
-            return
-        is_refusal = issubclass(kind, KVPluginsError) and not issubclass(kind, UnfinishedError)
-        if not is_refusal:  # refusals come before anything changes
-            self._status.torn = True
+        if kind is not None:
+            self._status.note_cut_short(kind)
