@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kvplugins
+from kvplugins._storage.engine import Engine
 from models import SMALL_KIVI, assert_same_state, generate, layers_config, noise, state_of, tiny, tokens
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and uses posix_fallocate")
@@ -112,3 +113,16 @@ def test_without_bitsandbytes_only_nf4_fails(monkeypatch):
     with pytest.raises(kvplugins.KVPluginsError, match=r"pip install 'kvplugins\[bnb\]'"):
         kvplugins.plan(tiny("llama"), "nf4")
     assert generate(tiny("llama"), tokens(5), "kivi").logits.isfinite().all()
+
+
+@pytest.mark.parametrize(("spec", "expected"), [("offloaded", "meta"), ("auto", "cpu")])
+def test_an_offloaded_layer_keeps_its_device_when_it_loads_a_state_from_host_memory(spec, expected, monkeypatch):
+    model, devices = tiny("llama"), set()
+    cache = generate(model, tokens(4), spec).cache
+    state = cache.state()
+    monkeypatch.setattr(Engine, "device", torch.device("meta"))  # stands for a GPU
+    monkeypatch.setattr(
+        Engine, "load_state", lambda self, state: devices.update(x.device.type for x in state.values() if x.ndim)
+    )
+    cache.load_state(state)
+    assert devices == {expected}

@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _ALL = slice(None)
+_without_data = Tensor._make_wrapper_subclass
 
 
 class Handle(Tensor):
     """The keys or the values of a step."""
 
+    __slots__ = ("_role", "_step")
     _step: "Step | FixedStep"
     _role: Role
 
@@ -56,14 +58,15 @@ class Decoded(Handle):
 class Lazy(Handle):
     """A handle with no data: `[batch, heads * repeats, tokens, dim]`, or `[batch, heads, repeats, tokens, dim]`."""
 
-    _size: torch.Size
+    __slots__ = ("_like", "_size")
+    _size: tuple[int, ...]
     _like: Tensor
     """Any number of tokens of the same role, which have the heads, the dtype and the device."""
 
     @staticmethod
     def __new__(cls: Any, step: "Step | FixedStep", role: Role, like: Tensor, size: tuple[int, ...]) -> "Lazy":
-        self: Any = Tensor._make_wrapper_subclass(cls, size, dtype=like.dtype, device=like.device)
-        self._step, self._role, self._like, self._size = step, role, like, torch.Size(size)
+        self: Any = _without_data(cls, size, dtype=like.dtype, device=like.device)
+        self._step, self._role, self._like, self._size = step, role, like, size
         return self
 
     @classmethod
@@ -81,7 +84,7 @@ class Lazy(Handle):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._size
+        return torch.Size(self._size)
 
     def plain(self) -> Tensor:
         plain = super().plain()

@@ -69,7 +69,7 @@ class Buffer:
         """Whether a fork or a checkpoint may read it too."""
         self._writable: Entries = {}
         self._slots: Entries = {}
-        """`_writable` as `[capacity, rows, heads, 1, ...]`. One entry is found there in half the time of `narrow`."""
+        """`_writable` as `[capacity, rows, heads, 1, ...]`, if it is written at each step. Indexing beats `narrow`."""
         self._process = _process
 
     @classmethod
@@ -80,7 +80,8 @@ class Buffer:
             buffer = cls({name: tensor for name, (tensor, _) in allocations.items()})
             # Aliases with version counters of their own: autograd need not mind writes past the views that it saved.
             buffer._writable = {name: tensor.data for name, tensor in buffer.tensors.items()}
-            buffer._slots = {name: x.unsqueeze(3).movedim(2, 0) for name, x in buffer._writable.items()}
+            if home.tokens_per_entry == 1 and home.placement is None:
+                buffer._slots = {name: x.unsqueeze(3).movedim(2, 0) for name, x in buffer._writable.items()}
         buffer.filled, buffer.placement = 0, home.placement
         buffer.link = next((link for _, link in allocations.values() if link), None)
         return buffer
@@ -111,9 +112,10 @@ class Buffer:
         return {name: x.narrow(2, start, length) for name, x in self.tensors.items()}
 
     def write(self, entries: Entries, count: int) -> None:
+        slots = self._slots if count == 1 else None
         for name, source in entries.items():
-            if count == 1:
-                target = self._slots[name][self.filled]
+            if slots:
+                target = slots[name][self.filled]
             else:
                 target = self._writable[name].narrow(2, self.filled, count)
             if source.requires_grad:

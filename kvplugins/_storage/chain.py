@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from .uneven import UnevenBuffer
 
 MAX_PIECES = 16
 _SHORT_TOKENS = 64  # copying so many costs less than one more piece would
-_length_of = attrgetter("length")
 
 
 class Chain:
@@ -92,7 +90,7 @@ class Chain:
 
     def in_place(self) -> list[Piece]:
         """The pieces that have entries, wherever they live."""
-        return [*filter(_length_of, self.pieces)]
+        return [piece for piece in self.pieces if piece.length]
 
     def on_device(self) -> list[Piece]:
         """The pieces that have entries, on the layer's device."""
@@ -161,16 +159,15 @@ class Chain:
             return None
         if torch.is_grad_enabled() and tracks_gradients(entries):
             return None
-        last = self._write(entries, count)
-        return [last] if len(self.pieces) == 1 else self.in_place()
+        self._write(entries, count)
+        return self.pieces[:] if len(self.pieces) == 1 else self.in_place()
 
-    def _write(self, entries: Entries, count: int) -> Piece:
+    def _write(self, entries: Entries, count: int) -> None:
         last = self.pieces[-1]
         last.buffer.write(entries, count)
-        last = self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
+        self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
         self.length += count
         self._promised, self._fetched = 0, None
-        return last
 
     # Shrinking and rearranging
 

@@ -158,13 +158,14 @@ class Engine(KVPart):
 
     def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
         """Store new tokens, and return all exact pieces."""
-        needs_preparing = self._placement or self._reader.wants_joined_blocks or not count
-        if len(store.exact.pieces) > 1:
-            needs_preparing = needs_preparing or self._reader.wants_one_piece(store, count)
-        if not needs_preparing and (exact := store.exact.extend_in_place(tokens, count)):
+        chain, reader = store.exact, self._reader
+        needs_preparing = self._placement or reader.wants_joined_blocks or not count
+        if not needs_preparing and len(chain.pieces) > 1:
+            needs_preparing = reader.wants_one_piece(store, count)
+        if not needs_preparing and (exact := chain.extend_in_place(tokens, count)):
             return exact
         self.reserve(count)
-        return store.exact.extend(tokens)
+        return chain.extend(tokens)
 
     def _history_for(self, keys: Tensor, values: Tensor) -> History:
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""

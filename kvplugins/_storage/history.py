@@ -96,27 +96,29 @@ class History:
         sealed, skip = [], 0
         if length > store.exact.length:
             passed, skip = divmod(store.length - length, store.block_tokens)
-            sealed = without(pieces_of(store.sealed), front=passed)
+            sealed = pieces_of(store.sealed)
+            if passed:
+                sealed = without(sealed, front=passed)
         elif length < store.exact.length:
             exact = without(exact, front=store.exact.length - length)
         has_sinks = with_sinks and keeper.sinks > 0 and length < self.seen
         first_columns = None
         if self.first and (sealed or has_sinks):
             first_columns = keeper.first_columns(self.first, self.seen, length, has_sinks)
-        return Snapshot(
-            codec=self._codec,
-            sites=store.sites,
-            sealed=sealed,
-            exact=exact,
-            skip=skip,
-            length=length,
-            seen=self.seen,
-            first=self.first,
-            first_columns=first_columns,
-            has_sinks=has_sinks,
-            chosen=keeper.chosen,
-            has_holes=keeper.has_holes,
-            padding=self.padding,
+        return Snapshot(  # by position, since so many keywords would double the cost of this method
+            self._codec,
+            store.sites,
+            sealed,
+            exact,
+            skip,
+            length,
+            self.seen,
+            self.first,
+            first_columns,
+            has_sinks,
+            keeper.chosen,
+            keeper.has_holes,
+            self.padding,
         )
 
     def snapshot_for_step(self, length: int, exact: list[Piece]) -> Snapshot:

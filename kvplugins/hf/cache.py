@@ -47,8 +47,9 @@ class PluginCache(LayerStack, DynamicCache):
         if self._tables and isinstance(kv, FixedKV):
             self._tables.mark(kv, key_states.shape[0], key_states.shape[2])
         if not torch.compiler.is_compiling():
-            update = self._update_placed if self._placed else self._update
-            return update(kv, key_states, value_states, layer_idx)
+            if self._placed:
+                return self._update_placed(kv, key_states, value_states, layer_idx)
+            return self._update(kv, key_states, value_states, layer_idx)
         if not self._compileable:
             return self._update_outside_graph(key_states, value_states, layer_idx)
         self.status.rows = key_states.shape[0]

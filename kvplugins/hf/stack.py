@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import KVPluginsError
 from .._fixed.part import FixedKV
 from .._parts import Part
-from .._plan import Plan, build_parts
+from .._plan import LayerPlan, Plan, build_parts
 from .._storage.coding import sealing
 from .._storage.engine import Engine
 from .layer import make_layer
@@ -202,7 +202,11 @@ class LayerStack(PaddedLayers):
         return state | {f"{index}.copy.of": torch.tensor(layer.plan.layer.index) for index, layer in copies}
 
     def load_state(self, state: Mapping[str, Tensor], device_of: Mapping[int, torch.device] | None = None) -> None:
-        """Become the cache that gave `state`, or stay as it is if that does not fit."""
+        """Become the cache that gave `state`, or stay as it is if that does not fit.
+
+        A layer goes to `device_of` its index, or else to the device of its tensors. Offloaded ones lie in host memory,
+        so their layer stays on the device that it has. An empty cache has none, and needs `device_of` for them.
+        """
         if not (isinstance(state, Mapping) and all(isinstance(x, Tensor) for x in state.values())):
             raise KVPluginsError("load_state takes a dict of tensors, as state() gives it.")
         groups = by_part(state)
@@ -212,9 +216,11 @@ class LayerStack(PaddedLayers):
                 plans.append(self.plan.layers[int(copied["of"])])
             layers = [make_layer(plan, build_parts(plan), self.status) for plan in plans]
             for index, layer in enumerate(layers):
-                device = (device_of or {}).get(layer.plan.layer.index)
                 for name, part in layer.parts.items():
                     tensors = groups.pop(f"{index}.{name}", {})
+                    device = (device_of or {}).get(layer.plan.layer.index)
+                    if device is None and name == "kv" and layer.plan.placement:
+                        device = self._device_served_by(tensors, layer.plan)
                     part.load_state({key: x.to(device) if x.ndim else x for key, x in tensors.items()})
             if groups:
                 raise ValueError(f"it has no part {min(groups)}")
@@ -227,6 +233,12 @@ class LayerStack(PaddedLayers):
         self.layers, self._real = layers, None
         self._forget_padding_from(0)
         vars(self.status).update(vars(Status(rows=max(rows, default=-1))))
+
+    def _device_served_by(self, offloaded: Mapping[str, Tensor], plan: LayerPlan) -> torch.device | None:
+        """Where a layer computes, if its tensors all lie in host memory and so do not say: where it does now."""
+        present = self.layers[plan.layer.index].kv
+        is_on_host = all(x.is_cpu for x in offloaded.values())
+        return present.device if is_on_host and isinstance(present, Engine) else None
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move the cache to a device, in place. Offloaded tokens stay offloaded, and serve that device."""
