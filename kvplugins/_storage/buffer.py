@@ -101,6 +101,8 @@ class Buffer:
         return self.placement is not None and self.placement.on_disk
 
     def view(self, start: int, length: int) -> Entries:
+        if self._slots and start + length <= self.capacity:
+            return {name: _narrowed(x, start, length) for name, x in self.tensors.items()}
         if self.is_lent:
             if any(x.shape[2] != self.capacity or len(x) != self.rows for x in self.tensors.values()):
                 raise KVPluginsError(
@@ -125,6 +127,12 @@ class Buffer:
             else:
                 target.copy_(source)
         self.filled += count
+
+
+def _narrowed(x: Tensor, start: int, length: int) -> Tensor:
+    """`x.narrow(2, start, length)` in less time, for a tensor that begins its storage and needs no gradient."""
+    (rows, heads, _, *inner), strides = x.shape, x.stride()
+    return x.as_strided((rows, heads, length, *inner), strides, start * strides[2])
 
 
 def _allocate(like: Tensor, rows: int, capacity: int, home: Home) -> tuple[Tensor, transfer.Link | None]:

@@ -87,7 +87,8 @@ def span(x: Tensor, alive: list[Any]) -> bytes:
     if not x.is_cpu:
         raise kvplugins.KVPluginsError(f"The C kernel got a tensor on {x.device}.")
     strides = x.stride()
-    if not _is_dense_after_three_axes(x, strides):
+    has_dense_rows = len(strides) == 4 and strides[3] == 1  # the usual case, which is quicker to see
+    if not (has_dense_rows or x.is_contiguous() or _is_dense_after_three_axes(x, strides)):
         x = x.contiguous()
         strides = x.stride()
     alive.append(x)
@@ -95,9 +96,14 @@ def span(x: Tensor, alive: list[Any]) -> bytes:
     return _SPAN.pack(x.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size)
 
 
+def repeating_span(x: Tensor, alive: list[Any]) -> bytes:
+    """For `[rows or 1, heads or 1, entries]`, which then serves any row or head, as if it were expanded."""
+    address, row, head, step = _SPAN.unpack(span(x, alive))
+    rows, heads, _ = x.shape
+    return _SPAN.pack(address, row if rows > 1 else 0, head if heads > 1 else 0, step)
+
+
 def _is_dense_after_three_axes(x: Tensor, strides: tuple[int, ...]) -> bool:
-    if x.is_contiguous() or strides[3:] == (1,):  # the usual cases, which are quicker to see
-        return True
     shape, dense = x.shape, 1
     for axis in range(len(shape) - 1, 2, -1):
         if strides[axis] != dense and shape[axis] > 1:

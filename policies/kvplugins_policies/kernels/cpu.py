@@ -3,7 +3,7 @@
 import ctypes
 import logging
 import math
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,7 +14,7 @@ import kvplugins
 
 from . import abi, coders, fitting, regions
 from .abi import FORMATS, MASK_FORMATS
-from .layout import Packing, block_shapes, broadcast, checked_form, has_blocks
+from .layout import Form, Packing, block_shapes, broadcast, checked_form, has_blocks
 from .reference import REFIT_ROUNDS
 from .transform import Coder, Transform, header_length
 from .turning import BLOCK
@@ -64,9 +64,10 @@ def torch_parallel() -> int:
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
-def _pool() -> abi.Pool:
+def _pool() -> tuple[int, int]:
+    """The fields of an `abi.Pool`."""
     parallel = torch_parallel()
-    return abi.Pool(torch.get_num_threads() if parallel else 1, parallel)
+    return torch.get_num_threads() if parallel else 1, parallel
 
 
 def is_faster(call: kvplugins.Attention) -> bool:
@@ -94,30 +95,17 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None, level
     """Fused attention. `level` picks one of `instruction_sets()`."""
     form, query = checked_form(call, packing), call.query
     batch, query_heads, queries, _ = query.shape
-    key_bits, value_bits, group_size = _TRANSFORMED if isinstance(packing, Transform) else packing or _NO_BLOCKS
     output = query.new_empty(batch, query_heads, queries, form.value_dim, dtype=torch.float32)
     alive: list[Any] = []  # all that the kernel gets an address of
-    arguments = abi.Call(
-        pool=_pool(),
-        batch=batch,
-        heads=form.heads,
-        repeats=query_heads // form.heads,
-        queries=queries,
-        length=call.length,
-        group=group_size,
-        skip=call.skip,
-        scale=call.scale,
-        keys=abi.Side(form.key_dim, key_bits, FORMATS[form.key_dtype]),
-        values=abi.Side(form.value_dim, value_bits, FORMATS[form.value_dtype]),
-        query=abi.span(query, alive),
-        query_format=FORMATS[query.dtype],
-        output=output.data_ptr(),
-    )
+    sizes = form._replace(packing=_TRANSFORMED) if isinstance(packing, Transform) else form
+    arguments = abi.Call.from_buffer_copy(_template(sizes, query_heads, queries, query.dtype, _pool()))
+    arguments.length, arguments.skip, arguments.scale = call.length, call.skip, call.scale
+    arguments.query, arguments.output = abi.span(query, alive), output.data_ptr()
     regions.fill(arguments, call, form, alive)
     if isinstance(packing, Transform):
         arguments.transform = coders.address_of(packing)
     if call.first_columns is not None:
-        arguments.first_columns = abi.span(call.first_columns.expand(batch, form.heads, -1), alive)
+        arguments.first_columns = abi.repeating_span(call.first_columns, alive)
     if call.mask is not None:
         mask = call.mask if call.mask.dtype in MASK_FORMATS else call.mask.float()
         arguments.mask = abi.span(broadcast(mask, (batch, query_heads, queries, call.length), "a mask"), alive)
@@ -133,6 +121,25 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None, level
     if library().kv_attend(arguments, _level(level)):
         raise MemoryError("The attention kernel could not allocate its scratch memory.")
     return output if query.dtype == torch.float32 else output.to(dtype=query.dtype)
+
+
+@lru_cache(maxsize=256)
+def _template(form: Form, query_heads: int, queries: int, query_dtype: torch.dtype, pool: tuple[int, int]) -> bytes:
+    """A call with only the fields that stay the same from step to step. None of them is a tensor's address."""
+    assert not isinstance(form.packing, Transform)
+    key_bits, value_bits, group_size = form.packing or _NO_BLOCKS
+    call = abi.Call(
+        pool=pool,
+        batch=form.batch,
+        heads=form.heads,
+        repeats=query_heads // form.heads,
+        queries=queries,
+        group=group_size,
+        keys=abi.Side(form.key_dim, key_bits, FORMATS[form.key_dtype]),
+        values=abi.Side(form.value_dim, value_bits, FORMATS[form.value_dtype]),
+        query_format=FORMATS[query_dtype],
+    )
+    return bytes(call)
 
 
 def quantize(x: Tensor, bits: int, group_size: int, level: int | None = None) -> dict[str, Tensor]:
