@@ -4,12 +4,12 @@ import time
 from unittest.mock import patch
 
 import torch
-from common import DYNAMIC, run
 from transformers import DynamicCache, LlamaConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import kvplugins
+from common import DYNAMIC, run
 from kvplugins_policies.kernels import cpu
 
 NAMES = (DYNAMIC, "auto", "kivi")
