@@ -55,10 +55,13 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
 
 def _attend_in_graph(function: Function, /, *args: Any, **options: Any) -> Any:
     """No handle enters a graph, but the keys of a fixed-shape layer carry their step."""
-    step, values = getattr(args[2], MARK, (None, None)) if len(args) == 5 else (None, None)
-    if step is None or values is not args[3]:
+    if len(args) != 5:
         return function(*args, **options)
-    call = Call(function, args[0], args[1], args[2], args[3], args[4], options)
+    module, query, key, value, mask = args
+    step, its_values = getattr(key, MARK, (None, None))
+    if step is None or its_values is not value:
+        return function(*args, **options)
+    call = Call(function, module, query, key, value, mask, options)
     dialect = dialect_in_graph(function)
     return (dialect and _attend_by_codec(step, dialect, call)) or function(*args, **options)
 
