@@ -59,7 +59,7 @@ def _attend_in_graph(function: Function, /, *args: Any, **options: Any) -> Any:
         return function(*args, **options)
     module, query, key, value, mask = args
     step, its_values = getattr(key, MARK, (None, None))
-    if step is None or its_values is not value:
+    if step is None or its_values is None or its_values is not value:
         return function(*args, **options)
     call = Call(function, module, query, key, value, mask, options)
     dialect = dialect_in_graph(function)
