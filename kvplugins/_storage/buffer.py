@@ -58,7 +58,7 @@ class Buffer:
     def __init__(self, tensors: Entries) -> None:
         """Hold `tensors` as they are, with no room."""
         self.tensors = tensors
-        self.rows = len(next(iter(tensors.values())))
+        self.rows = next(iter(tensors.values())).shape[0]
         self.capacity = self.filled = count_of(tensors)
         self._in_graph = any(x.requires_grad for x in tensors.values())
         self.is_lent = False
@@ -68,6 +68,8 @@ class Buffer:
         self.is_shared = False
         """Whether a fork or a checkpoint may read it too."""
         self._writable: Entries = {}
+        self._slots: Entries = {}
+        """`_writable` as `[capacity, rows, heads, 1, ...]`, if it is written at each step. Indexing beats `narrow`."""
         self._process = _process
 
     @classmethod
@@ -78,6 +80,8 @@ class Buffer:
             buffer = cls({name: tensor for name, (tensor, _) in allocations.items()})
             # Aliases with version counters of their own: autograd need not mind writes past the views that it saved.
             buffer._writable = {name: tensor.data for name, tensor in buffer.tensors.items()}
+            if home.tokens_per_entry == 1 and home.placement is None:
+                buffer._slots = {name: x.unsqueeze(3).movedim(2, 0) for name, x in buffer._writable.items()}
         buffer.filled, buffer.placement = 0, home.placement
         buffer.link = next((link for _, link in allocations.values() if link), None)
         return buffer
@@ -97,6 +101,8 @@ class Buffer:
         return self.placement is not None and self.placement.on_disk
 
     def view(self, start: int, length: int) -> Entries:
+        if self._slots and start + length <= self.capacity:
+            return {name: _narrowed(x, start, length) for name, x in self.tensors.items()}
         if self.is_lent:
             if any(x.shape[2] != self.capacity or len(x) != self.rows for x in self.tensors.values()):
                 raise KVPluginsError(
@@ -108,8 +114,12 @@ class Buffer:
         return {name: x.narrow(2, start, length) for name, x in self.tensors.items()}
 
     def write(self, entries: Entries, count: int) -> None:
+        slots = self._slots if count == 1 else None
         for name, source in entries.items():
-            target = self._writable[name].narrow(2, self.filled, count)
+            if slots:
+                target = slots[name][self.filled]
+            else:
+                target = self._writable[name].narrow(2, self.filled, count)
             if source.requires_grad:
                 source = source.detach()
             if self.link and source.device == self.link.device:
@@ -117,6 +127,12 @@ class Buffer:
             else:
                 target.copy_(source)
         self.filled += count
+
+
+def _narrowed(x: Tensor, start: int, length: int) -> Tensor:
+    """`x.narrow(2, start, length)` in less time, for a tensor that begins its storage and needs no gradient."""
+    (rows, heads, _, *inner), strides = x.shape, x.stride()
+    return x.as_strided((rows, heads, length, *inner), strides, start * strides[2])
 
 
 def _allocate(like: Tensor, rows: int, capacity: int, home: Home) -> tuple[Tensor, transfer.Link | None]:

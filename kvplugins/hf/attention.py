@@ -35,7 +35,7 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
     """Takes and returns what `function` does: (module, query, key, value, mask) to (output, weights)."""
     if len(args) not in (4, 5) or not isinstance(args[2], Handle):
         return function(*args, **options)
-    if (step := step_behind(*args[1:4])) is None:
+    if (step := step_behind(args[1], args[2], args[3])) is None:
         return function(*args, **options)
     module, query, key, value, *rest = args
     mask = rest[0] if rest else options.pop("attention_mask", None)
@@ -55,10 +55,13 @@ def _attend(function: Function, /, *args: Any, **options: Any) -> Any:
 
 def _attend_in_graph(function: Function, /, *args: Any, **options: Any) -> Any:
     """No handle enters a graph, but the keys of a fixed-shape layer carry their step."""
-    mark = getattr(args[2], MARK, None) if len(args) == 5 else None
-    if mark is None or mark[1] is not args[3]:
+    if len(args) != 5:
         return function(*args, **options)
-    step, call = mark[0], Call(function, args[0], args[1], args[2], args[3], args[4], options)
+    module, query, key, value, mask = args
+    step, its_values = getattr(key, MARK, (None, None))
+    if step is None or its_values is None or its_values is not value:
+        return function(*args, **options)
+    call = Call(function, module, query, key, value, mask, options)
     dialect = dialect_in_graph(function)
     return (dialect and _attend_by_codec(step, dialect, call)) or function(*args, **options)
 
@@ -105,6 +108,13 @@ def _attend_without_holes(step: Step, dialect: Dialect, call: Call) -> Any:
 def _run_own_function(dialect: Dialect, call: Call) -> Any:
     key, value = call.key, call.value
     assert isinstance(key, Handle) and isinstance(value, Handle)
-    if dialect not in (SDPA, UNKNOWN):  # torch's SDPA, wherever it is called from, does better with the handles
+    if dialect not in (SDPA, UNKNOWN) or not _gains_by_handles(key.step, call.query):
         return call.function(call.module, call.query, key.plain(), value.plain(), call.mask, **call.options)
     return call.function(call.module, call.query, key, value, call.mask, **call.options)
+
+
+def _gains_by_handles(step: Step | FixedStep, query: Tensor) -> bool:
+    """Whether a call of torch's SDPA might still reach the codec, or spare the CPU a copy for each query head."""
+    if isinstance(step, FixedStep) or step.offered:
+        return True
+    return query.is_cpu and query.shape[1] != step.snapshot.sites.heads
