@@ -110,13 +110,17 @@ def test_one_graph_decodes_across_sealing_and_the_window_without_unpacking(name,
 
 @pytest.mark.slow
 def test_inductor():
-    model = build("mistral", num_hidden_layers=1)
-    expected = generate(model, tokens(5), COARSE, new=12).logits
-    compile_decoding(model, fullgraph=True)
-    with torch.inference_mode():
-        found = generate(model, tokens(5), f"{COARSE}+static", new=12)
-    close(found.logits, expected, 1e-3)
-    assert found.cache.get_seq_length() == 16
+    model, (ids, mask) = build("mistral", num_hidden_layers=1), left_padded([16, 12])
+    growing, fixed = (kvplugins.make_cache(model, COARSE + rest) for rest in ("", "+static(max_length=40)"))
+    compiled, whole_mask = torch.compile(model.forward, fullgraph=True), torch.nn.functional.pad(mask, (0, 24))
+    for each in (growing, fixed):
+        model(ids[:, :5], attention_mask=mask[:, :5], cache=each)
+    for end in range(6, 17):
+        expected = model(ids[:, end - 1 : end], attention_mask=mask[:, :end], cache=growing).logits
+        with torch.inference_mode():
+            found = compiled(ids[:, end - 1 : end].clone(), attention_mask=whole_mask, cache=fixed).logits
+        close(found, expected, 1e-3)
+        assert fixed.get_seq_length() == end
 
 
 def test_calibrated_in_one_graph():
@@ -193,7 +197,7 @@ def test_an_edit_encodes_only_the_blocks_that_it_changes(window):
 def test_a_session_file_continues(spec, tmp_path):
     model, ids, spec = calibrated(), tokens(150), f"{spec}+static(max_length=200)"
     session = kvplugins.Session(model, spec)
-    session.logits(ids[:, :140])
+    close(session.logits(ids[:, :140]), model(ids[:, :140]).logits[:, -1])  # one pass, which reads no block
     session.save(tmp_path / "prefix.kv")
     loaded = kvplugins.Session.load(tmp_path / "prefix.kv", model)
     assert loaded.logits(ids).equal(session.logits(ids))

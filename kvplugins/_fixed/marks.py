@@ -15,18 +15,19 @@ class MarkTables:
     def __init__(self, max_length: int) -> None:
         self._max_length = max_length
         self._real: Tensor | None = None
+        """0 for padding. They are integers, since inductor's code for the CPU does not compile on booleans here."""
         self._skews: Tensor | None = None
         """Each token's id less its position."""
 
     def note_mask(self, mask: Tensor | None, end: Count | None = None) -> None:
         """`mask` is `[batch, any length]`. What it says from the position `end` on does not count."""
-        if mask is None:
+        if mask is None or not mask.shape[1]:
             self.forget_from(0)
             return
-        real = torch.nn.functional.pad(mask.bool(), (0, self._max_length - mask.shape[1]), value=True)
-        if end is not None:
-            real = real | (torch.arange(self._max_length, device=real.device) >= end)
-        self._real = _held(self._real, real)
+        columns, width = torch.arange(self._max_length, device=mask.device), mask.shape[1]
+        is_said = columns < width if end is None else (columns < width) & (columns < end)
+        real = (mask != 0).long().index_select(1, columns.clamp_max(width - 1))
+        self._real = _held(self._real, torch.where(is_said, real, 1))
 
     def note_position_ids(self, position_ids: Tensor, seen: Count) -> None:
         """`[batch, tokens]`, of those that follow `seen`. Later tokens go on counting."""
@@ -39,7 +40,7 @@ class MarkTables:
         """Just before the part's update."""
         if self._real is not None:
             if len(self._real) == rows:
-                part.mark_padding(self._real.index_select(1, self._positions(part, count, self._real)))
+                part.mark_padding(self._real.index_select(1, self._positions(part, count, self._real)) != 0)
             elif torch.compiler.is_compiling() or self._real.all():
                 self._real = None  # of an earlier batch
             else:
@@ -55,7 +56,7 @@ class MarkTables:
 
     def forget_from(self, position: int) -> None:
         if self._real is not None:
-            self._real[:, position:] = True
+            self._real[:, position:] = 1
         if self._skews is not None and not position:
             self._skews.zero_()
 

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .._fixed.part import FixedKV
 from .._format.session import Saved
 from .._identity.value import Identity
 from .._parts import storage_bytes
@@ -31,9 +32,8 @@ class Prefix:
         self.cache = cache
         self.tokens = torch.empty(0, 0, dtype=torch.long, device="cpu")
         self.checkpoints: dict[int, Checkpoint] = {}
-        self.needs_checkpoints = any(
-            layer.parts or layer.retention not in (None, Window()) for layer in cache.plan.layers
-        )
+        evicts = any(layer.retention not in (None, Window()) for layer in cache.plan.layers)
+        self.needs_checkpoints = evicts or any(type(part) not in (Engine, FixedKV) for _, part in cache.named_parts())
         self.reused = 0
         """The columns that the last turn did not compute again."""
         self._refills = cache.refills
