@@ -128,7 +128,8 @@ def test_calibrated_in_one_graph():
     expected = generate(model, ids, CALIBRATED, 7, mask).logits
     close(generate(model, ids, f"{CALIBRATED}+static", 7, mask).logits, expected, 1e-3)
     compile_decoding(model, fullgraph=True, backend=graphs.backend())
-    close(generate(model, ids, f"{CALIBRATED}+static", 7, mask).logits, expected, 1e-3)
+    for _ in range(2):
+        close(generate(model, ids, f"{CALIBRATED}+static", 7, mask).logits, expected, 1e-3)
     assert len(graphs) == 1
 
 
@@ -139,6 +140,15 @@ def test_a_whole_compiled_forward_sees_its_padding():
     for start, end in ((0, 12), (12, 13)):
         inputs = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
         close(compiled(**inputs, cache=fixed).logits[:, -1], model(**inputs, cache=growing).logits[:, -1], 1e-3)
+
+
+def test_buffers_that_a_graph_made_in_inference_mode_can_be_read():
+    model = of_layers("lfm2", "conv", "full_attention")
+    cache = kvplugins.make_cache(model, f"{COARSE}+static(max_length=20)")
+    with torch.inference_mode():
+        torch.compile(model, fullgraph=True, backend="eager")(tokens(3), cache=cache)
+        model(tokens(1), cache=cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [4, 4]
 
 
 def test_a_graph_that_overflows_raises():

@@ -66,8 +66,10 @@ class Counter:
 
     def _known(self) -> int | None:
         note = _notes.get(self.tensor)
-        return note.value if note and note.version == self.tensor._version else None
+        return note.value if note and note is not _CAPTURED and note.version == self.tensor._version else None
 
     def _note(self, value: int) -> None:
-        if not torch.compiler.is_compiling() and _notes.get(self.tensor) is not _CAPTURED:
+        if torch.compiler.is_compiling() or self.tensor.is_inference():  # a graph made it, and it has no version
+            return
+        if _notes.get(self.tensor) is not _CAPTURED:
             _notes[self.tensor] = _Note(self.tensor._version, value)

@@ -49,7 +49,7 @@ class PaddedLayers(ScoredLayers):
         has_mask = getattr(mask, "ndim", 0) == 2
         has_ids = isinstance(position_ids, Tensor) and position_ids.shape in ((rows, tokens), (1, tokens))
         if self._tables:
-            seen = self.get_query_offset()
+            seen = next(layer.kv for layer in self.layers if isinstance(layer.kv, FixedKV))._peek()
             if has_mask:
                 self._tables.note_mask(mask, end=_beside(seen, mask) + tokens)
             if has_ids and self.needs_position_ids:
@@ -64,9 +64,6 @@ class PaddedLayers(ScoredLayers):
 
     @abstractmethod
     def get_seq_length(self, layer_idx: int = 0) -> int: ...
-
-    @abstractmethod
-    def get_query_offset(self, layer_idx: int = 0) -> Any: ...
 
     def check_attention_mask(self, mask: Tensor) -> None:
         if not isinstance(mask, Tensor) or mask.ndim != 2:

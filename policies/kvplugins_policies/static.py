@@ -59,11 +59,14 @@ class _Counter:
 
     def _remembered(self) -> int | None:
         assert self.tensor is not None
-        version, value = _known.get(self.tensor, (None, None))
-        return value if version == self.tensor._version and not self._was_captured else None
+        if self._was_captured or self.tensor not in _known:
+            return None
+        version, value = _known[self.tensor]
+        return value if version == self.tensor._version else None
 
     def _remember(self, value: int) -> None:
-        if self.tensor is not None and not torch.compiler.is_compiling():
+        assert self.tensor is not None
+        if not (torch.compiler.is_compiling() or self.tensor.is_inference()):  # such a tensor has no version
             _known[self.tensor] = self.tensor._version, value
 
 
