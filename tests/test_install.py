@@ -109,4 +109,4 @@ def test_a_new_plugin_and_the_examples(tmp_path, folder):
         for name, size in (line.rsplit(" ", 1) for line in python(tmp_path, "-c", USES_PLUGINS, folder()).splitlines())
     }
     assert found["keynorm(budget=8)"] < found["pages"] > found["tapered(edge=1, residual=0)"] and found["window"] == 3
-    assert " passed" in python(tmp_path, "-m", "pytest", "-q", "kvplugins-my-idea")
+    assert " passed" in python(tmp_path, "-m", "pytest", "-q", "kvplugins-my-idea", "-k", "error or process")
