@@ -1,15 +1,36 @@
-"""Writes a new plugin package."""
+"""Writes a new plugin package, for `kvplugins new`.
+
+The package's module is a copy of `template_<kind>.py` beside this file, with the policy's name in place of the words
+`template` and `Template`. The templates are working plugins, so the linters check them like any other source.
+"""
 
 import keyword
 import re
 import shutil
+from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import NamedTuple
 
-from .._errors import KVPluginsError
+from .._errors import KVPluginsError, unknown
 from .._registry import installed_policies
 
-_TAKEN_MODULES = {"policies", "adapters", "conformance"}
+_TAKEN_MODULES = {"policies", "adapters", "conformance"}  # kvplugins itself installs kvplugins_policies, and so on
+
+
+class _Kind(NamedTuple):
+    """What the README says of a template."""
+
+    summary: str
+    needed_options: str = ""
+    """What a spec must add to the policy's name."""
+
+
+KINDS = {
+    "codec": _Kind("It stores keys and values in 8 bits, with one scale per token."),
+    "score": _Kind("It keeps the tokens that add the most to attention.", needed_options="(keep=0.5)"),
+    "part": _Kind("It stores keys and values itself, in a list of pages."),
+}
 
 _PYPROJECT = """\
 [build-system]
@@ -34,38 +55,6 @@ $policy = "kvplugins_$policy"
 py-modules = ["kvplugins_$policy"]
 """
 
-_MODULE = '''\
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-
-import kvplugins
-
-
-@dataclass(frozen=True)
-class $cls(kvplugins.Codec):
-    """Symmetric 8-bit storage with one scale per token."""
-
-    residual: int = 16  # an option: how many of the latest tokens stay exact
-
-    tolerance = 0.02  # a bound on the relative L2 error
-    examples = ({}, {"residual": 0})  # the options that the conformance suite tries
-
-    def encode(self, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
-        # x is [batch, heads, blocks, block_tokens, dim]. Every tensor returned keeps the first three axes.
-        scale = x.float().abs().amax(-1, keepdim=True).clamp_min(1e-12) / 127
-        return {"codes": (x / scale).round().to(torch.int8), "scale": scale}
-
-    def decode(self, parts: dict[str, Tensor], site: kvplugins.Site) -> Tensor:
-        return parts["codes"] * parts["scale"]
-
-
-@kvplugins.hookimpl
-def register_policies() -> dict[str, type[kvplugins.Policy]]:
-    return {"$policy": $cls}
-'''
-
 _TEST = """\
 import pytest
 
@@ -80,7 +69,9 @@ def test_conformance(case):
 _README = """\
 # kvplugins-$name
 
-The `$policy` cache policy for kvplugins. It stores keys and values in 8 bits, with one scale per token.
+The `$policy` cache policy for kvplugins. $summary
+
+Run this in an environment that already has kvplugins. It is on no package index, so pip cannot fetch it.
 
 ```sh
 pip install -e ".[test]"
@@ -90,15 +81,18 @@ kvplugins conformance $policy    # or: pytest
 ```python
 import kvplugins
 
-model.generate(**inputs, cache_implementation="plugin:$policy")
+model.generate(**inputs, cache_implementation="plugin:$policy$needed_options")
 ```
 
-The policy is in `kvplugins_$policy.py`. Fields of its dataclass become options, as in `$policy(residual=64)`.
+The policy is in `kvplugins_$policy.py`. Replace the lines marked `YOUR IDEA`, and run the checks again.
+Fields of its dataclass become options, which a spec sets as in `$policy(option=value)`.
 """
 
 
-def write_plugin(name: str, parent: Path) -> tuple[Path, str]:
+def write_plugin(name: str, parent: Path, kind: str = "codec") -> tuple[Path, str]:
     """Write `parent/kvplugins-<name>`. Return that folder and the policy's name, where hyphens become underscores."""
+    if kind not in KINDS:
+        raise KVPluginsError(unknown("kind of plugin", kind, KINDS, "The kinds"))
     policy = name.replace("-", "_")
     if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name) or len(name) > 64 or keyword.iskeyword(policy):
         raise KVPluginsError(
@@ -110,18 +104,27 @@ def write_plugin(name: str, parent: Path) -> tuple[Path, str]:
         raise KVPluginsError(f"{str(folder)!r} already exists, and nothing was written. Choose another name.")
     if policy in installed_policies() or policy in _TAKEN_MODULES:
         raise KVPluginsError(f"The name {policy!r} is already taken by an installed package. Choose another.")
-    fields = {"name": name, "policy": policy, "cls": policy.title().replace("_", "") + "Codec"}
-    files = {
-        "pyproject.toml": _PYPROJECT,
-        f"kvplugins_{policy}.py": _MODULE,
-        f"test_{policy}.py": _TEST,
-        "README.md": _README,
-    }
+
+    contents = _contents(name, policy, kind)
     folder.mkdir()
     try:
-        for filename, template in files.items():
-            (folder / filename).write_text(Template(template).substitute(fields), encoding="utf-8")
+        for filename, text in contents.items():
+            (folder / filename).write_text(text, encoding="utf-8")
     except OSError:
         shutil.rmtree(folder)
         raise
     return folder, policy
+
+
+def _contents(name: str, policy: str, kind: str) -> dict[str, str]:
+    """The text of each file of the package, by its name."""
+    module = files("kvplugins._tools").joinpath(f"template_{kind}.py").read_text(encoding="utf-8")
+    class_prefix = policy.title().replace("_", "")
+    module = re.sub("[Tt]emplate", lambda word: policy if word[0] == "template" else class_prefix, module)
+    fields = {"name": name, "policy": policy, **KINDS[kind]._asdict()}
+    return {
+        "pyproject.toml": Template(_PYPROJECT).substitute(fields),
+        f"kvplugins_{policy}.py": module,
+        f"test_{policy}.py": Template(_TEST).substitute(fields),
+        "README.md": Template(_README).substitute(fields),
+    }
