@@ -30,6 +30,12 @@ class Clock:
         pass
 
 
+def bytes_of(cache):
+    if hasattr(cache, "nbytes"):  # a stock cache has none
+        return cache.nbytes
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
 print(f"{name}, a prompt of {ids.shape[1]:,} tokens; {kvplugins.installed_policies()['kivi'].status()}\n")
 print(f"{'cache':12} {'MiB':>7} {'prefill':>9} {'tokens/s':>9}  continuation")
 for implementation in ("dynamic", "plugin:kivi"):
@@ -43,8 +49,8 @@ for implementation in ("dynamic", "plugin:kivi"):
         streamer=clock,
         return_dict_in_generate=True,
     )
-    cache, (start, first, *later) = output.cache, clock.times
-    nbytes = getattr(cache, "nbytes", None) or sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    start, first, *later = clock.times
+    nbytes = bytes_of(output.cache)
     text = tokenizer.decode(output.sequences[0, ids.shape[1] :])
     rate = len(later) / (later[-1] - first)
     print(f"{implementation:12} {nbytes / 2**20:7.1f} {first - start:7.1f} s {rate:9.1f}  {text!r}")

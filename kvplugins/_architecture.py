@@ -1,4 +1,8 @@
-"""What adapters say about a model: its layers, and how it carries state."""
+"""The description of a model that the host plans with, and the adapters that write it.
+
+An `Adapter` reads a transformers config and gives an `Architecture`, which has a `Layer` for each layer. Policies see
+those in place of the config, so they need not know any model family.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -38,6 +42,7 @@ class Layer:
     state_bytes: int | None = None
     """Bytes of recurrent state per row, if known."""
     index_bytes_per_token: float | None = None
+    """Bytes that a token adds to the index streams of sparse attention, if known."""
     passes: int = 1
     """How often a looping model runs the layer for each token. Each pass has a cache of its own."""
     max_tokens: int | None = None
@@ -49,20 +54,21 @@ class Layer:
     fusable: bool = True
     """Whether cached keys and values go, unchanged, to attention that a codec's `attend` may stand in for."""
     host_attends: bool = False
-    """Whether that goes through transformers' attention interface, where the host can make the layer's own mask."""
+    """Whether attention goes through transformers' interface, where the host can give the layer a mask of its own."""
     attention_needs: tuple[str, ...] = ()
     """What a codec must understand to attend here: any of `softcap` and `sink_logits`."""
     position_bias: bool = False
-    """Whether attention adds a bias for the positions that the mask covers, so that those must be the true ones."""
+    """Whether attention adds a bias by position. The mask must then cover the true positions of the held tokens."""
     rotation: Rotation | None = None
     """How its keys and queries are turned by position. None if that is unknown, or is not one fixed rotation."""
     cross_attention: bool = False
     """The layer caches another input, such as an image. It stays exact and is never cropped."""
     scan: Literal["resumes", "stepwise", "restarts"] = "resumes"
-    """How a recurrent mixer treats several tokens on a warm cache.
+    """What a recurrent layer does with several new tokens when it already has a state.
 
-    It `resumes` from the cached state; does so only `stepwise`, when asked for the state after each token;
-    or wrongly `restarts`, so that it must be fed one token at a time.
+    "resumes": it goes on from that state.
+    "stepwise": it does so only when asked for the state after each token.
+    "restarts": it wrongly starts anew, so it must be fed one token at a time.
     """
 
 
@@ -101,6 +107,7 @@ class Architecture:
     session_obstacle: str | None = None
     """Why a session cannot carry this model's state, if it cannot."""
     encoder_decoder: bool = False
+    """If True, policies apply to the decoder's own tokens only."""
     encoder_tokens: int | None = None
     """The length of the encoder's output, if it is always the same."""
     prefix_tokens: int = 0
@@ -117,11 +124,17 @@ def is_recurrent(architecture: Architecture) -> bool:
 
 
 def long_from(architecture: Architecture, real: Tensor) -> int | None:
-    """The number of columns from which the model rotates all keys anew, if these rows get that far."""
-    if not (switch := architecture.rope_switch) or not real.numel():
+    """The length, with padding, at which the first row passes `rope_switch`. None if no row gets that far.
+
+    `real` is `[batch, tokens]`, and is 0 for padding.
+    """
+    if not architecture.rope_switch or not real.numel():
         return None
-    short = int((real.cumsum(1).amax(0) <= switch).sum())
-    return short + 1 if short < real.shape[1] else None
+    longest_row = real.cumsum(1).amax(0)  # its real tokens, after each column
+    columns_before_switch = int((longest_row <= architecture.rope_switch).sum())
+    if columns_before_switch == real.shape[1]:
+        return None
+    return columns_before_switch + 1
 
 
 class Adapter(ABC):

@@ -1,4 +1,8 @@
-"""The class of policies that measure a model before they serve it, and what the host gives them."""
+"""The class of policies that measure a model before they serve it, and what the host gives them.
+
+`kvplugins calibrate` runs the model on some text, and calls `measure` on a `Sample` of each layer and passage. It sums
+the results, calls `conclude` on each layer's sums, and saves that. Later, the policy finds it in `self.calibration`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -35,7 +39,7 @@ class Sample:
     repeats: bool = False
     """Whether that continuation repeats a part of the prompt. Otherwise it is the text that follows."""
     queries: Tensor | None = None
-    """`[query heads, tokens, dim]`, rotated. None on a layer that no `Score` could have the queries of."""
+    """`[query heads, tokens, dim]`, rotated. None on a layer whose queries the host cannot see."""
 
 
 class Calibratable(Policy, ABC):
@@ -45,14 +49,14 @@ class Calibratable(Policy, ABC):
     """
 
     calibration_needs: ClassVar[Collection[str]] = ()
-    """Any of "gradients" and "queries". A sample has None for the others."""
+    """What a `Sample` must have beside the tokens: any of "gradients" and "queries". The rest is None."""
     calibration_version: ClassVar[int] = 1
     """Raise it when the tensors change their meaning. Calibrations of another version are then refused."""
 
     @classmethod
     @abstractmethod
     def measure(cls, sample: Sample) -> dict[str, Tensor]:
-        """Tensors whose shapes do not depend on the number of tokens. The host sums each, in float64."""
+        """Return tensors whose shapes do not depend on the number of tokens. The host sums each, in float64."""
 
     @classmethod
     def conclude(cls, sums: Mapping[str, Tensor], layer: Layer) -> dict[str, Tensor]:
@@ -69,6 +73,7 @@ class Calibratable(Policy, ABC):
 
 
 def calibration_of(policy: Calibratable) -> "Calibration":
+    """`policy.calibration`, with the members that only the host uses."""
     try:
         return vars(policy)[ATTACHED]
     except KeyError:

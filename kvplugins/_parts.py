@@ -1,4 +1,9 @@
-"""The contract of the three things that a layer can store. No transformers type appears in it."""
+"""The three parts that a layer's cache can have: keys and values, index streams, and recurrent state.
+
+A `PartPolicy` builds a subclass of one of them, and the cache calls these methods. A row is one sequence of the batch.
+To crop is to take back the latest tokens, as speculative decoding does. Between `start_recording` and `stop_recording`,
+a part must be able to crop all that it was fed since the last crop, even if it would otherwise have forgotten it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +15,8 @@ from torch import Tensor
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     """Bytes that these tensors keep alive, counting shared storage once."""
     storages = (tensor.untyped_storage() for tensor in tensors)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(bytes_by_address.values())
 
 
 class Part(ABC):
@@ -66,7 +72,7 @@ class Part(ABC):
         """Forget the recorded past, and record no more."""
 
     def checkpoint(self) -> dict[str, Tensor]:
-        """Copy what `rewind` will need to come back here: nothing, if a crop will always do."""
+        """Copy what `rewind` will need to come back here. Return `{}` if a crop can always come back."""
         return {name: tensor.detach().clone() for name, tensor in self.state().items()}
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
@@ -107,10 +113,10 @@ class KVPart(Part):
         """Called just before an update that includes padding. `real` is a boolean `[batch, new tokens]`."""
 
     def reserve(self, tokens: int) -> None:
-        """Called on all layers of a placed cache before any is updated: find room for `tokens` more, or raise."""
+        """Find room for `tokens` more, or raise. Called on all layers before a step, if the cache has a placement."""
 
     def prefetch(self) -> None:
-        """Called on a placed cache when this layer is the next to be updated."""
+        """Called when this layer is the next to be updated, if the cache has a placement."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +124,7 @@ class IndexUpdate:
     """New entries for one stream of a sparse-attention layer. Each entry stands for `group_size` real tokens."""
 
     name: str
+    """Which of the layer's streams this is."""
     entries: Tensor
     """`[batch, entries, dim]`, starting at each row's first incomplete group."""
     counts: Tensor
@@ -132,7 +139,7 @@ class IndexUpdate:
 
 
 class IndexPart(Part):
-    """The indexer and compressor streams of sparse attention."""
+    """What sparse attention caches to find its tokens: named streams, with an entry per token or group of tokens."""
 
     @abstractmethod
     def update(self, update: IndexUpdate) -> Tensor:
@@ -140,7 +147,7 @@ class IndexPart(Part):
 
     @abstractmethod
     def tail(self, name: str) -> Tensor | None:
-        """The latest tail of this stream."""
+        """The `IndexUpdate.tail` that this stream got last."""
 
 
 class StatePart(Part):
@@ -156,7 +163,10 @@ class StatePart(Part):
 
     @abstractmethod
     def update_conv(self, inputs: Tensor, slot: int, width: int) -> Tensor:
-        """Store `[batch, ..., tokens]`. Return it after the `width` earlier inputs; at first, padded to `width`."""
+        """Store `[batch, ..., tokens]`. Return the `width` earlier inputs, followed by these.
+
+        The first call has no earlier ones. It returns `inputs`, padded on the left with zeros to at least `width`.
+        """
 
     @abstractmethod
     def recurrent(self, slot: int) -> Tensor | None:

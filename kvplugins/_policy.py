@@ -1,4 +1,16 @@
-"""The classes that a policy derives from, and the context objects that the host hands to it."""
+"""The classes that a policy derives from, and the objects that the host (kvplugins itself) hands to it.
+
+Each class answers one question about a layer's keys and values, and the host does the rest:
+
+    Codec                      how are old tokens encoded?
+    Score, Retention, Window   which tokens stay?
+    Selection                  which tokens does a decode step read?
+    Placement                  where do the bytes live?
+    PartPolicy                 all of these at once, with storage of its own (see `_parts.py`)
+
+A row is one sequence of the batch, and its real tokens are those that are not padding. A column is a place on the
+token axis that attention sees. docs/concepts.md has the other words, and docs/contract.md has the rules.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +26,11 @@ from ._view import View
 
 
 class Policy:
-    """Base of all policies. Options are the fields of a frozen dataclass; check them in `__post_init__`."""
+    """Base of all policies. Options are the fields of a frozen dataclass; check them in `__post_init__`.
+
+    One instance serves many layers and caches, so it holds no state. Here and in the subclasses, a class attribute or
+    a field may take the place of a property, as in `tolerance = 0.02`.
+    """
 
     examples: ClassVar[Sequence[Mapping[str, Any]]] = ()
     """Sets of options that the conformance suite tries. Needed if an option has no default."""
@@ -45,19 +61,20 @@ class Site:
     role: Literal["keys", "values"]
     layer: Layer
     width: int
+    """The `dim` of the tokens before they were encoded."""
     dtype: torch.dtype
     scattered: bool = False
     """Whether a score chooses the layer's tokens, so that a block's may come from anywhere, and differ by head."""
     positions: Tensor | None = field(default=None, compare=False)
     """In `encode`, if the codec `needs_positions`: int64 `[batch, heads, blocks, block_tokens]`.
 
-    Each is the position that the model gave the token, or -1 where the token only fills a place.
+    Each is the position that the model gave the token, or -1 where the host has replaced padding or a first token.
     """
 
 
 @dataclass(slots=True, kw_only=True)
 class Stored:
-    """The keys or the values of a layer as they lie: sealed blocks, then an exact tail."""
+    """A layer's keys or its values, as `Codec.attend` gets them: sealed blocks, then an exact tail."""
 
     site: Site
     blocks: Mapping[str, Tensor]
@@ -65,7 +82,7 @@ class Stored:
     tail: Tensor
     """`[batch, heads, tokens, dim]`."""
     first: Tensor | None = None
-    """`[batch, heads, first tokens, dim]`: each row's first real tokens. See `Attention.first_columns`."""
+    """`[batch, heads, first tokens, dim]`: each row's first real tokens, exact. See `Attention.first_columns`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,7 +99,7 @@ class Segment:
     rows: tuple[int, ...] | None = None
     """The stored row that each row of the batch reads. None if each reads its own."""
     starts: Tensor | None = None
-    """For uneven heads, which lie end to end in one stored head: int64 `[stored rows, heads]`.
+    """int64 `[stored rows, heads]`, if heads keep different numbers of tokens. They then lie end to end in one head.
 
     Entry `i` of a head's `length` is stored entry `start + i`. The mask hides those that are another head's or below 0.
     """
@@ -113,14 +130,15 @@ class Attention:
     sink_logits: Tensor | None = None
     """Learned sinks: one more score in each softmax, with no value. Broadcasts to `[batch, query heads, queries]`."""
     filled: Tensor | None = None
-    """Under `static` on an accelerator: int64 `[2]` there, the joined blocks and the tail's tokens that are in use.
+    """Under `static` on an accelerator: int64 `[2]`, the numbers of blocks and of tail tokens that are in use.
 
-    The mask hides all later ones, so this only saves a kernel the reading. Looking at it on the host would wait.
+    The mask hides all later ones, so this only lets a kernel stop early. It is on the device: reading it from Python
+    would make the CPU wait.
     """
 
 
 class Codec(Policy, ABC):
-    """Says how a sealed block of tokens is encoded. Class attributes or fields may override the properties."""
+    """Says how old tokens are stored. Once a whole block is older than `residual`, the host seals it by `encode`."""
 
     needs_positions: ClassVar[bool] = False
     """Whether `encode` reads `Site.positions`. What `decode` needs of them, it must store."""
@@ -156,7 +174,7 @@ class Codec(Policy, ABC):
         return None
 
     def understands(self, layer: Layer) -> Collection[str]:
-        """Which of the fields `segments`, `starts`, `softcap` and `sink_logits` `attend` reads.
+        """The optional fields that `attend` can read: any of "segments", "starts", "softcap" and "sink_logits".
 
         It is never given the others. A subclass that overrides `attend` must override this too, or it understands none.
         """
@@ -164,7 +182,10 @@ class Codec(Policy, ABC):
 
 
 class Retention(Policy, ABC):
-    """Keeps the `budget` best tokens of each head. Subclasses give `budget` as a field or an attribute."""
+    """Keeps the `budget` best tokens of each head. Subclasses give `budget` as a field or an attribute.
+
+    The host scores at every update that exceeds the budget, which is slow. Prefer `Score` for a new rule.
+    """
 
     budget: int
 
@@ -177,25 +198,27 @@ class Retention(Policy, ABC):
 class Score(Retention):
     """A retention rule that only scores. The host decides when, and how many tokens stay in each layer and head.
 
-    Class attributes or fields may override the properties.
+    Each time, it calls `observe`. If tokens have to go, `score`, `head_counts` and `rewrite` follow, in that order.
     """
 
     keep: float | None = None
     """The share of the prompt that stays. It is scored once, at its end."""
     budget: int | None = None  # type: ignore[assignment]
-    """Or the tokens that a head holds throughout."""
+    """In place of `keep`: how many tokens a head holds throughout."""
     every: int | None = None
     """Under a budget, the tokens between two scorings."""
     per_layer: Literal["uniform", "pyramid", "adaptive"] = "uniform"
+    """How the layers share the tokens that stay: evenly, fewer in each deeper layer, or by their scores."""
     per_head: Literal["uniform", "adaptive"] = "uniform"
+    """How the heads of a layer share them: evenly, or by their scores."""
 
     needs: ClassVar[Collection[str]] = ()
-    """Any of "queries", "summed_attention" and "rotation"."""
+    """What the `View` must have beside the tokens: any of "queries", "summed_attention" and "rotation"."""
     examples = ({"keep": 0.5}, {"budget": 12, "per_layer": "adaptive", "per_head": "adaptive"})
 
     @property
     def window(self) -> int:
-        """How many of the latest tokens always stay. Theirs are the queries that `score` sees."""
+        """How many of the latest tokens always stay. `score` sees their queries."""
         return 0
 
     @property
@@ -208,13 +231,16 @@ class Score(Retention):
         return view
 
     def head_counts(self, view: View, scores: Tensor) -> Tensor:
-        """How many tokens each head keeps, as integers `[batch or 1, heads or 1, 1]`. For a table or a threshold."""
+        """How many tokens each head keeps, as integers `[batch or 1, heads or 1, 1]`.
+
+        Override it to take the counts from a table of your own, or from a threshold on `scores`.
+        """
         return view.count
 
     def rewrite(self, view: View, stays: Tensor) -> View:
-        """Change the tokens that stay, a boolean `[batch, heads, tokens]`, before the others go.
+        """Change the tokens that stay before the others go, for example to merge those into them.
 
-        Return `view` with other `keys`, `values` or state.
+        `stays` is a boolean `[batch, heads, tokens]`. Return `view` with other `keys`, `values` or state.
         """
         return view
 
@@ -231,11 +257,11 @@ class Selection(Policy, ABC):
 
     @abstractmethod
     def summarize(self, keys: Tensor) -> dict[str, Tensor]:
-        """Sum up `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes."""
+        """Summarize `[batch, heads, blocks, block_tokens, dim]`. Every tensor returned keeps the first three axes."""
 
     @abstractmethod
     def rank(self, query: Tensor, summaries: Mapping[str, Tensor]) -> Tensor:
-        """`[batch, heads, blocks]` for some of the blocks; higher ones are read first.
+        """Rank the blocks of these summaries, which may be any run of them: `[batch, heads, blocks]`. Higher is better.
 
         `query` is `[batch, heads, query heads that share one, dim]`.
         """
@@ -256,11 +282,15 @@ class Window(Policy):
     @property
     def held(self) -> int | None:
         """The most tokens held between two updates."""
-        return None if self.size is None else self.size - 1 + self.sinks
+        if self.size is None:
+            return None
+        return self.size - 1 + self.sinks
 
     def start(self, seen: Any) -> Any:
         """The position of the first held column after `seen` tokens. Takes an int, or a tensor in a compiled graph."""
-        if (held := self.held) is None:
+        # A graph cannot branch on a tensor, so 0 and max(seen - held, 0) are written as products.
+        held = self.held
+        if held is None:
             return seen * 0
         return (seen - held) * (seen > held)
 
@@ -282,6 +312,7 @@ class PartPolicy(Policy, ABC):
     """Brings a whole part of its own, instead of making choices for the host's storage engine."""
 
     part: ClassVar[PartName] = "kv"
+    """Which of a layer's parts it brings."""
     compileable: ClassVar[bool] = False
     """Whether the part's shapes and addresses stay fixed, for `torch.compile`."""
 
@@ -290,7 +321,7 @@ class PartPolicy(Policy, ABC):
         """Make an empty `KVPart`, `IndexPart` or `StatePart`, according to `part`."""
 
     def with_codec(self, codec: Codec) -> "PartPolicy":
-        """This policy for a key/value part that stores and attends by `codec`. Overriding it lets `+` add one."""
+        """Return a copy of this policy whose part uses `codec`. A spec can add a codec only if this is overridden."""
         return self
 
     def keeps(self, layer: Layer) -> Window:

@@ -1,4 +1,8 @@
-"""Finds policies and adapters through the `kvplugins` entry points."""
+"""Finds policies and adapters through the `kvplugins` entry points.
+
+Each entry point names a module with the hook `register_policies`, `register_adapters` or both. The built-in ones arrive
+in the same way. A plugin that fails to load is disabled, and the others keep working.
+"""
 
 import inspect
 import logging
@@ -18,7 +22,7 @@ hookimpl = pluggy.HookimplMarker("kvplugins")
 _hookspec = pluggy.HookspecMarker("kvplugins")
 _log = logging.getLogger("kvplugins")
 _OWN_PACKAGE = "kvplugins"
-_FIRST_NAMES = ("auto", "full", "indexed", "kivi", "linear", "nf4", "offloaded", "sliding", "static")  # of 0.1.0
+_NAMES_OF_FIRST_RELEASE = ("auto", "full", "indexed", "kivi", "linear", "nf4", "offloaded", "sliding", "static")
 
 
 class _Hooks:
@@ -38,6 +42,7 @@ class Claim:
     name: str
     package: str
     value: Any
+    """A policy's class, or an instance of an adapter."""
 
 
 class Registry:
@@ -49,7 +54,7 @@ class Registry:
         self.failures: list[str] = []
 
     def add(self, package: str, load: Callable[[], object]) -> None:
-        """Take all that the plugin returned by `load` offers, or nothing if any of it is broken."""
+        """Register the plugin module that `load` returns: all that it offers, or nothing if any of it is broken."""
         # A manager for each plugin, so that one failure cannot end another's hook call.
         manager = pluggy.PluginManager("kvplugins")
         manager.add_hookspecs(_Hooks)
@@ -64,8 +69,9 @@ class Registry:
                 raise ValueError("it registers nothing; is its hook marked with @kvplugins.hookimpl?")
             adapters = [Claim(claim.name, package, claim.value()) for claim in adapters]
         except (Exception, SystemExit) as error:
-            self.failures.append(f"The plugin {package} failed to load and is disabled: {error!r}.")
-            _log.warning("%s", self.failures[-1])
+            failure = f"The plugin {package} failed to load and is disabled: {error!r}."
+            self.failures.append(failure)
+            _log.warning("%s", failure)
         else:
             self.policies += policies
             self.adapters += adapters
@@ -82,17 +88,24 @@ class Registry:
         return claims[0].value
 
     def gives_way(self, claim: Claim) -> bool:
-        """Whether this is a built-in policy whose name another package may have had first, and has now."""
-        if claim.package != _OWN_PACKAGE or claim.name in _FIRST_NAMES:
+        """Whether this is a built-in policy that leaves its name to another package.
+
+        Those added after 0.1.0 do, so that an upgrade never breaks a plugin that had the name first.
+        """
+        if claim.package != _OWN_PACKAGE or claim.name in _NAMES_OF_FIRST_RELEASE:
             return False
         return any(other.name == claim.name and other.package != _OWN_PACKAGE for other in self.policies)
 
     def name_of(self, policy: Policy) -> str | None:
         """The name under which the class of `policy` is registered."""
-        return next((claim.name for claim in self.policies if claim.value is type(policy)), None)
+        for claim in self.policies:
+            if claim.value is type(policy):
+                return claim.name
+        return None
 
 
 def _claims(results: list[Any], base: type, package: str) -> list[Claim]:
+    """Check the dicts that a hook returned, whose values must be subclasses of `base`."""
     claims = [Claim(name, package, value) for result in results for name, value in result.items()]
     for claim in claims:
         if not (isinstance(claim.name, str) and claim.name.isidentifier()):
@@ -103,7 +116,7 @@ def _claims(results: list[Any], base: type, package: str) -> list[Claim]:
 
 
 def _check_policy(claim: Claim) -> None:
-    """What the host reads from the class itself."""
+    """Check the members that the host reads from the class, without an instance."""
     if not isinstance(inspect.getattr_static(claim.value, "status"), classmethod | staticmethod):
         raise TypeError(f"the status of {claim.name!r} must be a @classmethod")
     examples = claim.value.examples
@@ -116,7 +129,8 @@ def registry() -> Registry:
     """The installed plugins, discovered on first use."""
     found = Registry()
     for point in entry_points(group="kvplugins"):
-        found.add(point.dist.name if point.dist else point.name, point.load)
+        package = point.dist.name if point.dist else point.name
+        found.add(package, point.load)
     return found
 
 

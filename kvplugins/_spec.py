@@ -1,4 +1,7 @@
-"""Parses specs such as `kivi(bits=2)+offloaded`. They may come from a downloaded file, and are never evaluated."""
+"""Parses a spec such as `kivi(bits=2)+offloaded` into its terms, here `kivi(bits=2)` and `offloaded`.
+
+A spec may come from a downloaded file, so it is never evaluated: only names and literals are taken from its syntax.
+"""
 
 import ast
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ MAX_TERMS = 8
 
 @dataclass(frozen=True)
 class Term:
-    """One policy of a spec, by name."""
+    """One policy of a spec: its name and its options, not yet checked."""
 
     name: str
     options: dict[str, Any]
@@ -30,20 +33,33 @@ def parse(spec: object) -> list[Term]:
     if len(spec) > MAX_SPEC_CHARS:
         raise KVPluginsError(f"The cache spec is too long: {len(spec)} characters, and the limit is {MAX_SPEC_CHARS}.")
     try:
-        node = ast.parse(spec.strip().removeprefix(PREFIX).strip(), mode="eval").body
-        nodes = []
-        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-            nodes.append(node.right)
-            node = node.left
-        if len(nodes) >= MAX_TERMS:
+        tree = ast.parse(spec.strip().removeprefix(PREFIX).strip(), mode="eval")
+        nodes = _split_at_plus(tree.body)
+        if len(nodes) > MAX_TERMS:
             raise ValueError(f"it joins more than {MAX_TERMS} policies")
-        return [_term(node) for node in (node, *reversed(nodes))]
+        return [_term(node) for node in nodes]
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        reason = error.msg if isinstance(error, SyntaxError) else str(error) or "it is nested too deeply"
         raise KVPluginsError(
-            f"Malformed cache spec {spec[:120]!r}: {reason}. Write name or name(option=value, ...), joined by '+', "
-            "such as \"kivi(bits=2)+offloaded(to='disk')\"."
+            f"Malformed cache spec {spec[:120]!r}: {_reason(error)}. Write name or name(option=value, ...), "
+            "joined by '+', such as \"kivi(bits=2)+offloaded(to='disk')\"."
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        return error.msg
+    if str(error):
+        return str(error)
+    return "it is nested too deeply"  # Python's parser then raises a MemoryError without a message
+
+
+def _split_at_plus(node: ast.expr) -> list[ast.expr]:
+    """The operands of `a + b + c`, which Python parses as `(a + b) + c`."""
+    last_first = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        last_first.append(node.right)
+        node = node.left
+    return [node, *reversed(last_first)]
 
 
 def _term(node: ast.expr) -> Term:

@@ -8,10 +8,12 @@ import kvplugins
 
 class Banded(kvplugins.Adapter):
     def adapt(self, config: Any, architecture: kvplugins.Architecture) -> kvplugins.Architecture:
-        layers = (
-            replace(layer, parts=("kv",), window=config.band) if layer.kind == "banded_attention" else layer
-            for layer in architecture.layers
-        )
+        layers = []
+        for layer in architecture.layers:
+            if layer.kind == "banded_attention":
+                layers.append(replace(layer, parts=("kv",), window=config.band))
+            else:
+                layers.append(layer)  # an adapter sees every model, and must leave the others as they are
         return replace(architecture, layers=tuple(layers))
 
 

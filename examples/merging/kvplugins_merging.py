@@ -1,4 +1,4 @@
-"""A score with state that rewrites what stays. The host moves and saves the state, and frees what goes.
+"""A score that merges evicted tokens into those that stay. `observe` keeps state, and `rewrite` does the merging.
 
 It shows the hooks, and is no gain in quality. On SmolLM2-135M-Instruct with `budget=64`, over two passages of
 WikiText-2 (a prompt of 256 tokens, then 128 scored), the KL from the exact cache was 0.26, and 0.24 without merging.
@@ -19,7 +19,8 @@ CHUNK = 256  # tokens that look for their match at once, so that memory stays li
 class Merging(kvplugins.Score):
     """Keeps what the latest queries attend to, and merges an evicted value into the token with the most similar key.
 
-    A value weighs its attention times the number of tokens that it stands for. Keys, sinks and the window stay exact.
+    In the merged mean, a value's weight is its attention times its size: the number of tokens that it stands for.
+    Keys, sinks and the window stay exact.
     """
 
     window: int = 16
@@ -45,15 +46,21 @@ class Merging(kvplugins.Score):
     def rewrite(self, view: kvplugins.View, stays: Tensor) -> kvplugins.View:
         if self.similarity is None:
             return view
-        positions, sizes, values = view.positions, view.state["sizes"], view.values.float()
-        can_take = stays & (positions >= self.sinks) & (positions <= positions[..., -1:] - self.window)
-        cosines, targets = nearest(view.keys, can_take)
-        merges = ~stays & (positions >= 0) & (cosines >= self.similarity)
+        # Find the token that each evicted one merges into. These tensors are all [batch, heads, tokens].
+        is_real = view.positions >= 0
+        is_past_sinks = view.positions >= self.sinks
+        is_before_window = view.positions <= view.positions[..., -1:] - self.window
+        cosines, targets = nearest(view.keys, allowed=stays & is_past_sinks & is_before_window)
+        merges = ~stays & is_real & (cosines >= self.similarity)
 
+        # Find its share of the weight that gathers there.
+        sizes = view.state["sizes"]
         weights = sizes * view.attention().clamp_min(1e-12)
         totals = weights.scatter_add(2, targets, weights * merges)
         shares = weights * merges / totals.gather(2, targets)
-        # The weighted mean, as a step from the target's value, so that no other value or sealed block changes.
+
+        # Take the weighted mean as a step from the target's value, so that no other value or sealed block changes.
+        values = view.values.float()
         index = targets[..., None].expand_as(values)
         values = values.scatter_add(2, index, shares[..., None] * (values - values.gather(2, index)))
         sizes = sizes.scatter_add(2, targets, sizes * merges)
@@ -62,9 +69,14 @@ class Merging(kvplugins.Score):
 
 def nearest(keys: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """For each key, the best cosine with an allowed one, and that one's column. Minus infinity if none is allowed."""
-    directions, hidden = normalize(keys.float(), dim=-1), ~allowed[:, :, None]
-    best = [(part @ directions.mT).masked_fill_(hidden, -torch.inf).max(-1) for part in directions.split(CHUNK, 2)]
-    return torch.cat([found.values for found in best], 2), torch.cat([found.indices for found in best], 2)
+    directions = normalize(keys.float(), dim=-1)
+    hidden = ~allowed[:, :, None]
+    cosines, columns = [], []
+    for chunk in directions.split(CHUNK, 2):
+        best = (chunk @ directions.mT).masked_fill_(hidden, -torch.inf).max(-1)
+        cosines.append(best.values)
+        columns.append(best.indices)
+    return torch.cat(cosines, 2), torch.cat(columns, 2)
 
 
 @kvplugins.hookimpl

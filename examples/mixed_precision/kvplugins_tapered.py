@@ -19,9 +19,10 @@ class Tapered(kvplugins.Policy):
             raise ValueError("edge and residual must not be negative.")
 
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy:
-        is_outer = min(layer.index, layer.count - 1 - layer.index) < self.edge
-        bits = {"bits": 8} if is_outer else {"key_bits": 4, "value_bits": 2}
-        return kvplugins.installed_policies()["kivi"](**bits, residual=self.residual)
+        kivi = kvplugins.installed_policies()["kivi"]  # not at import, when discovery is still running
+        if layer.index < self.edge or layer.index >= layer.count - self.edge:
+            return kivi(bits=8, residual=self.residual)
+        return kivi(key_bits=4, value_bits=2, residual=self.residual)
 
 
 @kvplugins.hookimpl

@@ -1,4 +1,7 @@
-"""A retention rule. The author scores; the host gathers, drops padding first and sizes the masks."""
+"""A rule that derives from `Retention` directly. It scores the tokens, and the host evicts padding and the worst.
+
+The host calls such a rule at every step past its budget. `kvplugins new NAME --kind score` starts a faster `Score`.
+"""
 
 from dataclasses import dataclass
 

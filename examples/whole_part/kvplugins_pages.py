@@ -10,6 +10,8 @@ import kvplugins
 
 
 class PagedKV(kvplugins.KVPart):
+    """One layer's cache. A page is the keys and the values of one update, each `[batch, heads, tokens, dim]`."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -28,26 +30,35 @@ class PagedKV(kvplugins.KVPart):
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self.pages.append((keys.clone(), values.clone()))  # the model may reuse its tensors
-        return self.read() or (keys, values)
+        held = self.read()
+        assert held is not None  # there is a page now
+        return held
 
     def can_crop(self, tokens: int) -> bool:
         return tokens <= self.seen
 
     def crop(self, tokens: int) -> None:
-        while tokens:
+        while tokens > 0:
             keys, values = self.pages.pop()
-            if (kept := keys.shape[2] - tokens) > 0:
+            kept = keys.shape[2] - tokens
+            if kept > 0:
                 self.pages.append((keys[:, :, :kept].clone(), values[:, :, :kept].clone()))
-            tokens = max(-kept, 0)
+            tokens -= keys.shape[2]
 
     def select(self, rows: Tensor) -> None:
         self.pages = [(keys[rows.to(keys.device)], values[rows.to(keys.device)]) for keys, values in self.pages]
 
     def state(self) -> dict[str, Tensor]:
-        return dict(zip(("keys", "values"), self.read() or ()))
+        held = self.read()
+        if held is None:
+            return {}
+        keys, values = held
+        return {"keys": keys, "values": values}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.pages = [(state["keys"].clone(), state["values"].clone())] if state else []
+        self.pages = []
+        if state:
+            self.pages.append((state["keys"].clone(), state["values"].clone()))
 
 
 @dataclass(frozen=True)
