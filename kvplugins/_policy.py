@@ -214,7 +214,10 @@ class Score(Retention):
 
     needs: ClassVar[Collection[str]] = ()
     """What the `View` must have beside the tokens: any of "queries", "summed_attention" and "rotation"."""
-    examples = ({"keep": 0.5}, {"budget": 12, "per_layer": "adaptive", "per_head": "adaptive"})
+    examples: ClassVar[Sequence[Mapping[str, Any]]] = (
+        {"keep": 0.5},
+        {"budget": 12, "per_layer": "adaptive", "per_head": "adaptive"},
+    )
 
     @property
     def window(self) -> int:
