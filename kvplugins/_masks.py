@@ -1,4 +1,8 @@
-"""Which tokens the model's own mask must cover, since transformers makes one for all the layers of a kind."""
+"""Which tokens the model's own mask must cover. This is decided once, from the plan.
+
+transformers makes one mask for all the layers of a kind, and takes each row's held tokens to be its latest ones. Where
+that is not so, the cache has the mask cover more positions, and `_attention/masks.py` cuts each layer's own from it.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,10 +23,10 @@ def host_masks(layer: Layer) -> bool:
 
 def takes_no_padding(plan: LayerPlan) -> bool:
     """Whether padding would stay where only a mask of the host's could hide it, and there can be none."""
-    return _is_not_right_aligned(plan) and not host_masks(plan.layer)
+    return _may_hold_fewer(plan) and not host_masks(plan.layer)
 
 
-def _is_not_right_aligned(plan: LayerPlan) -> bool:
+def _may_hold_fewer(plan: LayerPlan) -> bool:
     """Whether a row may hold fewer tokens than the model's mask expects there."""
     rule = plan.retention
     if isinstance(rule, Score) and (rule.keep or not is_uniform(rule)):
@@ -39,27 +43,19 @@ def wider_masks(plans: Sequence[LayerPlan]) -> dict[int, Window]:
     plans = [plan for plan in plans if plan.retention is not None and not plan.layer.cross_attention]
     kinds: dict[int | None, list[LayerPlan]] = defaultdict(list)
     for plan in plans:
-        if (_fixed(plan) is None) != (_fixed(plans[0]) is None):
+        if _is_fixed(plan) != _is_fixed(plans[0]):
             raise _conflict(plans[0], plan, "fixed-shape buffers need their own kind of mask on every layer")
         kinds[plan.layer.window].append(plan)
 
     windows = {}
     for peers in kinds.values():
-        is_even = all(_extent(plan) == _extent(peers[0]) for plan in peers)
-        if is_even and not any(map(needs_true_positions, peers)):
+        hold_as_many = all(_extent(plan) == _extent(peers[0]) for plan in peers)
+        if hold_as_many and not any(map(needs_true_positions, peers)):
             continue
         widest = _covering(peers)
         for plan in peers:
             if reason := _obstacle(plan, widest):
-                if is_even:
-                    raise KVPluginsError(
-                        f"{plan.policy} cannot serve layer {plan.layer.index}: the model biases attention by position, "
-                        f"and {reason}, so tokens that are kept from far back would get wrong ones. Use a plain window."
-                    )
-                other = next(peer for peer in peers if _extent(peer) != _extent(plan))
-                raise _conflict(
-                    other, plan, f"they share one attention mask, but hold different numbers of tokens, and {reason}"
-                )
+                raise _refusal(plan, peers, reason)
             windows[plan.layer.index] = widest
     return windows
 
@@ -68,7 +64,7 @@ def needs_true_positions(plan: LayerPlan) -> bool:
     """Whether the host must cut the layer's mask from one that covers the whole sequence."""
     if plan.selection or (plan.layer.position_bias and _skips_tokens(plan)):
         return True
-    return isinstance(plan.retention, Score) and _is_not_right_aligned(plan) and host_masks(plan.layer)
+    return isinstance(plan.retention, Score) and _may_hold_fewer(plan) and host_masks(plan.layer)
 
 
 def _skips_tokens(plan: LayerPlan) -> bool:
@@ -87,8 +83,8 @@ def _covering(plans: list[LayerPlan]) -> Window:
 
 
 def _obstacle(plan: LayerPlan, covered: Window) -> str | None:
-    """Why the layer cannot work under a mask that covers these positions."""
-    if _fixed(plan):
+    """Why the layer cannot work under a mask that covers these positions. None if it can."""
+    if _is_fixed(plan):
         return "the host cannot make the mask of a fixed-shape buffer"
     if plan.retention == covered:
         return None
@@ -99,6 +95,19 @@ def _obstacle(plan: LayerPlan, covered: Window) -> str | None:
     return None
 
 
+def _refusal(plan: LayerPlan, peers: list[LayerPlan], reason: str) -> KVPluginsError:
+    """For a layer that needs a mask of its own, and cannot get one. `peers` share the model's mask with it."""
+    for other in peers:
+        if _extent(other) != _extent(plan):
+            return _conflict(
+                other, plan, f"they share one attention mask, but hold different numbers of tokens, and {reason}"
+            )
+    return KVPluginsError(
+        f"{plan.policy} cannot serve layer {plan.layer.index}: the model biases attention by position, "
+        f"and {reason}, so tokens that are kept from far back would get wrong ones. Use a plain window."
+    )
+
+
 def _conflict(one: LayerPlan, other: LayerPlan, reason: str) -> KVPluginsError:
     one, other = sorted((one, other), key=lambda plan: plan.layer.index)
     return KVPluginsError(
@@ -107,15 +116,26 @@ def _conflict(one: LayerPlan, other: LayerPlan, reason: str) -> KVPluginsError:
     )
 
 
-def _fixed(plan: LayerPlan) -> PartPolicy | None:
+def _fixed_policy(plan: LayerPlan) -> PartPolicy | None:
+    """The policy that gives the layer's keys and values fixed shapes, if one does."""
     return next((policy for policy in plan.parts if policy.part == "kv" and policy.compileable), None)
 
 
+def _is_fixed(plan: LayerPlan) -> bool:
+    return _fixed_policy(plan) is not None
+
+
 def _extent(plan: LayerPlan) -> object:
-    """What decides how many tokens a layer returns."""
-    if isinstance(plan.retention, Window):
-        return plan.retention.held, _fixed(plan)
-    rule, codec = plan.retention, sealing(plan.codec)
+    """All that decides how many tokens a layer returns. Layers with equal extents always return equally many."""
+    rule = plan.retention
+    assert rule is not None
+    if isinstance(rule, Window):
+        return "window", rule.held, _fixed_policy(plan)
     if isinstance(rule, Score):
-        return rule.keep, rule.budget, interval(rule), rule.window + rule.sinks, is_uniform(rule) or plan.layer.index
-    return "score", rule and rule.budget, codec and (codec.block_tokens, codec.residual)
+        if not is_uniform(rule):
+            return "like no other layer", plan.layer.index
+        return "score", rule.keep, rule.budget, interval(rule), rule.window + rule.sinks
+    codec = sealing(plan.codec)
+    if codec is None:
+        return "best tokens", rule.budget
+    return "best blocks", rule.budget, codec.block_tokens, codec.residual

@@ -1,10 +1,10 @@
-"""How far apart two copies of one number may be."""
+"""How far two copies of a model's constant may differ, for the checks that a saved file belongs to this model."""
 
 import math
 from collections.abc import Iterable
 
 BETWEEN_MACHINES = 1e-5
-"""Relative, for what each machine computes itself, such as a rotary frequency."""
+"""The relative tolerance for what each machine computes itself, such as a rotary frequency."""
 
 
 def differ_only_by_dtype(some: Iterable[float], others: Iterable[float]) -> bool:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvplugins
-from kvplugins._storage.chain import MAX_PIECES
+from kvplugins._storage.room import MAX_PIECES
 from kvplugins_conformance._storages import reachable_bytes
 from models import SMALL_KIVI, close, generate, layers_config, noise, numbered, tiny, tokens
 

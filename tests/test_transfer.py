@@ -152,3 +152,14 @@ def test_a_selection_fetches_no_whole_layer(machine):
         model(tokens(1), cache=cache)
     fetched = [int(entry.split()[1]) for entry in machine.log if entry.startswith("fetch")]
     assert fetched and max(fetched) <= 8  # only the latest keys, to sum up a block
+
+
+@pytest.mark.parametrize("role", ["keys", "values"])
+def test_decoding_a_layer_that_was_not_prefetched_fetches_only_the_role_asked_for(machine, role):
+    cache = kvplugins.make_cache(tiny("llama"), "quest(budget=16, whole_layers=0)+offloaded(to='cpu')")
+    given = {"keys": noise(23, seed=1), "values": noise(23, seed=2)}
+    cache.update(given["keys"][:, :, :22], given["values"][:, :, :22], 0)
+    handles = dict(zip(given, cache.update(given["keys"][:, :, 22:], given["values"][:, :, 22:], 0)))
+    machine.log.clear()
+    assert handles[role].plain().equal(given[role])
+    assert [entry for entry in machine.log if entry.startswith("fetch")] == ["fetch 23"]

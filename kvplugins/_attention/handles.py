@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._storage.entries import KEYS, VALUES, Entries
-from .._storage.snapshot import Role
+from .._storage.entries import KEYS, VALUES, Entries, Role
 from .step import Step
 
 if TYPE_CHECKING:
@@ -32,6 +31,7 @@ class Handle(Tensor):
     _role: Role
 
     def plain(self) -> Tensor:
+        """The numbers that it stands for."""
         return self._step.decoded(self._role)
 
     @property
@@ -72,7 +72,8 @@ class Lazy(Handle):
     @classmethod
     def pair(cls, step: Step, like: Entries) -> tuple["Lazy", "Lazy"]:
         """The keys and the values of a step, whose tokens are as those of `like`."""
-        keys, values, length = like[KEYS], like[VALUES], step.snapshot.length
+        keys, values = like[KEYS], like[VALUES]
+        length = step.snapshot.length
         rows, heads, _, key_dim = keys.shape
         return (
             cls(step, "keys", keys, (rows, heads, length, key_dim)),
@@ -95,7 +96,10 @@ class Lazy(Handle):
         return plain.repeat_interleave(self._size[1] // plain.shape[1], 1)
 
     def _size_after(self, func: Callable[..., Any], args: tuple[Any, ...]) -> tuple[int, ...] | None:
-        """The size after `func`, if all that it does is repeat heads."""
+        """The size after `func`, if it is one of the three calls of transformers' `repeat_kv`. Otherwise None.
+
+        Those are `x[:, :, None, :, :]`, `expand` along the new axis, and `reshape` to merge that with the heads.
+        """
         size = self._size
         if func is Tensor.__getitem__:
             index = args[0]
@@ -114,19 +118,21 @@ class Lazy(Handle):
     def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _SDPA:
-            if (output := _attend(*args, **kwargs)) is not None:
+            output = _attend(*args, **kwargs)
+            if output is not None:
                 return output
-        elif args and isinstance(self := args[0], Lazy):
+        elif args and isinstance(args[0], Lazy):
+            self = args[0]
             if func in _METADATA:
                 with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if not kwargs:
                 is_move = func is Tensor.to and len(args) == 2 and isinstance(args[1], torch.device | torch.dtype)
-                if is_move and args[1] in (self._like.device, self._like.dtype):
+                if is_move and args[1] in (self._like.device, self._like.dtype):  # to where it is already
                     return self
                 if size := self._size_after(func, args[1:]):
                     return Lazy(self._step, self._role, self._like, size)
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+        return cls.__torch_dispatch__(func, types, args, kwargs)  # which decodes
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -148,11 +154,14 @@ def step_behind(query: Any, key: Any, value: Any) -> "Step | FixedStep | None":
         return None
     if key._step is not value._step or key._role != "keys" or value._role != "values":
         return None
-    queries, keys, values = query.shape, key.shape, value.shape
-    if not len(queries) == len(keys) == len(values) == 4 or keys[1] != values[1] or keys[2] != values[2]:
+    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    if not len(query_shape) == len(key_shape) == len(value_shape) == 4:
         return None
-    fits = queries[0] == keys[0] == values[0] and queries[3] == keys[3] and not queries[1] % keys[1]
-    return key._step if fits else None
+    rows, heads, tokens, dim = key_shape
+    values_fit = value_shape[0] == rows and value_shape[1] == heads and value_shape[2] == tokens
+    if values_fit and query_shape[0] == rows and query_shape[3] == dim and query_shape[1] % heads == 0:
+        return key._step
+    return None
 
 
 def _attend(
@@ -166,12 +175,16 @@ def _attend(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """The result of this SDPA call, or None if it needs plain tensors."""
-    if dropout_p or is_causal or (step := step_behind(query, key, value)) is None:
+    if dropout_p or is_causal:
+        return None
+    step = step_behind(query, key, value)
+    if step is None:
         return None
     heads = key.shape[1]
     if query.shape[1] != heads and heads != 1 and not enable_gqa:
         return None
-    if (output := step.attend(query, attn_mask, scale)) is not None:
+    output = step.attend(query, attn_mask, scale)
+    if output is not None:
         return output
     keys, values = step.decoded("keys"), step.decoded("values")
     if query.is_cpu and heads != keys.shape[1]:

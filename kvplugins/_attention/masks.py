@@ -14,7 +14,10 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
     latest token's. One that already has a column for each held token is taken as it is.
     """
     width = mask.shape[-1]
-    if width == 1 or (width == snapshot.length and (width != snapshot.seen or snapshot.is_whole)):
+    if width == 1:
+        return mask
+    # Holes may make a layer as wide as its sequence, though its columns are not those of the positions.
+    if width == snapshot.length and (width != snapshot.seen or snapshot.is_whole):
         return mask
     positions = snapshot.positions()
     if positions is None and snapshot.length < width <= snapshot.seen:
@@ -26,20 +29,23 @@ def for_layer(mask: Tensor, snapshot: Snapshot, query_heads: int) -> Tensor:
         )
     if snapshot.length <= width and _shows_the_whole_past(mask):
         return mask[..., -snapshot.length :]
-    positions = positions.clamp_min(0)  # `without_holes` hides those
-    if (heads := positions.shape[1]) > 1:
-        positions = positions.repeat_interleave(query_heads // heads, 1)
+    positions = positions.clamp_min(0)  # a hole gets any column; `without_holes` hides it
+    if positions.shape[1] > 1:
+        positions = positions.repeat_interleave(query_heads // positions.shape[1], 1)
     rows, heads = max(len(mask), len(positions)), max(mask.shape[1], positions.shape[1])
     index = positions.to(mask.device).unsqueeze(2).expand(rows, heads, mask.shape[2], -1)
     return mask.expand(rows, heads, -1, -1).gather(3, index)
 
 
 def _shows_the_whole_past(mask: Tensor) -> bool:
-    """Whether a chunk's mask is the same for any earlier tokens, which spares a large one for each head."""
-    if (queries := mask.shape[2]) == 1:
+    """Whether the queries of a chunk see all earlier tokens. Any columns do then, which spares a mask for each head."""
+    queries = mask.shape[2]
+    if queries == 1:  # its mask is small, and to look would wait for the device
         return False
     past = mask[..., :-queries]
-    return bool(past.all()) if mask.dtype == torch.bool else not bool(past.any())
+    if mask.dtype == torch.bool:
+        return bool(past.all())
+    return not bool(past.any())
 
 
 def without_holes(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Tensor:
@@ -54,4 +60,6 @@ def without_holes(mask: Tensor | None, snapshot: Snapshot, query: Tensor) -> Ten
     is_real = is_real.repeat_interleave(query.shape[1] // is_real.shape[1], 1).unsqueeze(2).to(query.device)
     if mask is None:
         return is_real
-    return mask & is_real if mask.dtype == torch.bool else mask.where(is_real, torch.finfo(mask.dtype).min)
+    if mask.dtype == torch.bool:
+        return mask & is_real
+    return mask.where(is_real, torch.finfo(mask.dtype).min)

@@ -34,15 +34,19 @@ def understood_by(codec: Codec, layer: Layer) -> frozenset[str]:
 
 
 class Reader:
+    """It knows how a layer's codec attends, and so also how the engine should lay out the tokens."""
+
     def __init__(self, layer: Layer, codec: Codec | None) -> None:
         self._layer = layer
         self._attends = layer.fusable and attends(codec)
-        self.understood = understood_by(codec, layer) if codec and self._attends else frozenset()
+        self.understood: frozenset[str] = frozenset()
+        if codec and self._attends:
+            self.understood = understood_by(codec, layer)
         self._reads_segments = "segments" in self.understood
         self._max_queries = MAX_QUERIES_ON_SEGMENTS if self._reads_segments else MAX_QUERIES
         self.wants_joined_blocks = self._attends and not self._reads_segments
         self.last_step_was_decoded = False
-        """Then the next one probably will be too, as without a kernel, and a view is cheaper than a copy each time."""
+        """If so, the next one will probably be too, as without a kernel. One piece then saves a copy in each step."""
 
     def wants_one_piece(self, store: Store, count: int) -> bool:
         """Whether the exact tokens should become one tensor before an update of `count`, which ends their sharing."""
@@ -53,7 +57,7 @@ class Reader:
         is_short = store.exact.length + count < MIN_FUSED_EXACT_TOKENS
         return (is_short or self.last_step_was_decoded) and not store.sealed.length
 
-    def handles(
+    def for_attention(
         self,
         snapshot: Snapshot,
         like: Entries,
@@ -62,7 +66,7 @@ class Reader:
         selector: Selector | None = None,
         knows_count: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """What an update of `count` tokens returns, which are as those of `like`.
+        """The keys and values that an update of `count` tokens returns. `like` has their heads, dtypes and device.
 
         Without `knows_count`, any number of queries may come.
         """
@@ -70,14 +74,17 @@ class Reader:
         is_worthwhile = (
             bool(snapshot.sealed) or snapshot.first_columns is not None or snapshot.length >= MIN_FUSED_EXACT_TOKENS
         )
-        can_fuse = self._layer.fusable and is_worthwhile and 0 < count < snapshot.seen and not in_graph
+        follows_earlier_tokens = 0 < count < snapshot.seen
+        can_fuse = self._layer.fusable and is_worthwhile and follows_earlier_tokens and not in_graph
         self.last_step_was_decoded = False
         if not (can_fuse or listeners or selector or self._may_need_its_own_mask(snapshot)):
             return snapshot.decoded("keys"), snapshot.decoded("values")
         is_decoding = count <= MAX_QUERIES
         offered = can_fuse and self._attends and count <= self._max_queries
         most_queries = None if knows_count else self._max_queries
-        step = Step(snapshot, self, is_decoding, offered, listeners or [], selector, most_queries)
+        if listeners is None:
+            listeners = []
+        step = Step(snapshot, self, is_decoding, offered, listeners, selector, most_queries)
         if in_graph:
             return Decoded.of(step, "keys"), Decoded.of(step, "values")
         return Lazy.pair(step, like)

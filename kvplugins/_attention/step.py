@@ -1,4 +1,4 @@
-"""One update of a layer, between its append and its attention."""
+"""One update of a layer, between its append and its attention. Its handles carry it there."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,8 +10,8 @@ from torch import Tensor
 from .._eviction.queries import Asked
 from .._policy import Attention, Segment, Stored
 from .._selection.selector import Selector
-from .._storage.entries import KEYS, VALUES, Entries, concatenated, of_role
-from .._storage.snapshot import Role, Snapshot
+from .._storage.entries import KEYS, VALUES, Role, concatenated, of_role
+from .._storage.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from .reader import Reader
@@ -32,15 +32,18 @@ class Step:
     snapshot: Snapshot
     reader: "Reader"
     is_decoding: bool
-    """Whether the new tokens are few."""
+    """Whether the new tokens are few, as in generation and not in a prefill."""
     offered: bool
     """Whether the codec may be asked to attend."""
     listeners: list[Listener]
-    """They learn what attention asked, once it is done. Layers that borrow these keys tell them nothing."""
+    """Work that needs the queries, and so waits for attention. The engine gives a score's; the cache may add to it.
+
+    The host's attention calls and removes each in turn, so a later layer that borrows these keys calls none.
+    """
     selector: Selector | None
-    """If attention reads only some tokens. Offloaded ones are not on the device then."""
+    """Set while a selection has yet to choose. Until then, offloaded tokens are not on the device."""
     most_queries: int | None = None
-    """That the codec may be asked about, if their number was not known when it was `offered`."""
+    """The most queries that the codec may be asked about, if their number was not known at the update."""
 
     def narrowed(self, query: Tensor) -> "Step":
         """The step with only the tokens that `query` selects."""
@@ -72,7 +75,16 @@ class Step:
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, mask, sink_logits)):
             return None
 
-        blocks, segments, tail = self._in_segments() if "segments" in understood else self._joined()
+        # The codec gets the last piece as its tail and the others as segments, or else all of them joined.
+        segments: list[Segment] = []
+        blocks = None
+        if "segments" in understood:
+            segments = self._segments()
+            tail = snapshot.exact[-1].entries
+        else:
+            if snapshot.sealed:
+                blocks = concatenated([piece.entries for piece in snapshot.sealed])
+            tail = concatenated([piece.entries for piece in snapshot.exact])
         keys = Stored(site=snapshot.sites.keys, blocks={}, tail=tail[KEYS])
         values = Stored(site=snapshot.sites.values, blocks={}, tail=tail[VALUES])
         if blocks:
@@ -99,19 +111,12 @@ class Step:
             return None
         return under_autocast(output)
 
-    def _in_segments(self) -> tuple[Entries, list[Segment], Entries]:
-        """No joined blocks; all pieces but the last as segments; and that as the tail."""
-        sealed, exact = self.snapshot.sealed, self.snapshot.exact
+    def _segments(self) -> list[Segment]:
+        """All pieces but the last."""
         with_starts = "starts" in self.reader.understood
         segments = []
-        for piece in sealed:
-            segments.append(piece.segment(True, with_starts))
-        for piece in exact[:-1]:
-            segments.append(piece.segment(False, with_starts))
-        return {}, segments, exact[-1].entries
-
-    def _joined(self) -> tuple[Entries, list[Segment], Entries]:
-        """All blocks in one tensor each; no segments; and all exact tokens as the tail."""
-        sealed, exact = self.snapshot.sealed, self.snapshot.exact
-        blocks = concatenated([piece.entries for piece in sealed]) if sealed else {}
-        return blocks, [], concatenated([piece.entries for piece in exact])
+        for piece in self.snapshot.sealed:
+            segments.append(piece.segment(sealed=True, with_starts=with_starts))
+        for piece in self.snapshot.exact[:-1]:
+            segments.append(piece.segment(sealed=False, with_starts=with_starts))
+        return segments

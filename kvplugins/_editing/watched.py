@@ -1,4 +1,7 @@
-"""A copy of stored numbers that reports writes to it, for storage that cannot be handed out itself."""
+"""Makes `layer.keys[...] = x` work where the storage itself cannot be handed out, as when it is encoded.
+
+The caller gets a *draft*: a copy of the numbers, as a tensor subclass that notices each write and reports it.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -40,7 +43,8 @@ class Watched(Tensor):
     @classmethod
     def of(cls, draft: Draft, plain: Tensor) -> "Watched":
         self = plain.as_subclass(cls)
-        self._draft, self._plain = draft, plain
+        self._draft = draft
+        self._plain = plain
         return self
 
     def set_(self, *args: Any, **kwargs: Any) -> NoReturn:  # torch does not pass it to __torch_function__
@@ -52,7 +56,7 @@ class Watched(Tensor):
         if not given:  # it came in a container that cannot be opened
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        versions = [x._plain._version for x in given]
+        versions = [x._plain._version for x in given]  # torch raises a tensor's version with each write
         args, kwargs = tree_map_only(Watched, lambda x: x._plain, (args, kwargs or {}))
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return Watched.of(given[0]._draft, args[0].detach())  # the same numbers, with writes still counted
@@ -91,6 +95,7 @@ def _address(x: Tensor) -> int:
 
 
 def _watching_views(result: Any, drafts: dict[int, Draft]) -> Any:
+    """`result`, in which each view of one of `drafts`, known by their addresses, is watched too."""
     if type(result) is Tensor and result.layout == torch.strided and result.numel() and _address(result) in drafts:
         return Watched.of(drafts[_address(result)], result)
     if type(result) in (tuple, list) and result and isinstance(result[0], Tensor):  # as from split and unbind

@@ -13,18 +13,21 @@ def staying(score: Score, scores: Tensor, counts: Tensor, store: Store) -> Tenso
     """Boolean, like `scores`. A score of infinity stays whatever the count, and a sealed block stays or goes whole."""
     size = store.block_tokens
     sealed = store.blocks * size
-    of_blocks, of_exact = block_means(scores[..., :sealed].unflatten(2, (-1, size))), scores[..., sealed:]
-    levelled = torch.cat([of_blocks.repeat_interleave(size, 2), of_exact], 2)
+    block_scores = block_means(scores[..., :sealed].unflatten(2, (-1, size)))
+    exact_scores = scores[..., sealed:]
+    levelled = torch.cat([block_scores.repeat_interleave(size, 2), exact_scores], 2)  # a token has its block's score
     if score.per_head == "adaptive":
         counts = shared_by_heads(levelled, counts)
     stays = among_best(levelled, counts)
     if sealed:
         assert store.codec is not None and store.codec.residual is not None
+        # Round to whole blocks: enough that the exact tokens can make up the count, yet with room for the residual.
         # Within these bounds, heads with equal counts end up with equally many blocks, and so with no holes.
-        fewest = -(((of_exact > -torch.inf).sum(2, keepdim=True) - counts) // size)
+        real_exact = (exact_scores > -torch.inf).sum(2, keepdim=True)
+        fewest = (counts - real_exact + size - 1) // size
         most = (counts - store.codec.residual) // size
-        blocks = (stays[..., :sealed].sum(2, keepdim=True) // size).maximum(fewest).minimum(most).clamp_min(0)
-        block_stays = among_best(of_blocks, blocks)
-        exact_stays = among_best(of_exact, counts - block_stays.sum(2, keepdim=True) * size)
+        earned = stays[..., :sealed].sum(2, keepdim=True) // size
+        block_stays = among_best(block_scores, earned.maximum(fewest).minimum(most).clamp_min(0))
+        exact_stays = among_best(exact_scores, counts - block_stays.sum(2, keepdim=True) * size)
         stays = torch.cat([block_stays.repeat_interleave(size, 2), exact_stays], 2)
     return (stays | (levelled == torch.inf)) & (scores > -torch.inf)

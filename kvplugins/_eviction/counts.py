@@ -9,7 +9,7 @@ from .._policy import Score
 from .._storage.choices import Depth
 
 _PYRAMID_SLOPE = 20  # the last layer keeps a twentieth of the mean
-_GUARANTEED_SHARE = 5  # under an adaptive budget, each keeps its best fifth
+_GUARANTEED_SHARE = 5  # under an adaptive budget, each head or layer keeps a fifth of the mean, however it scores
 _TIE = 1e-6  # repeats of a token often have one score but for float noise, which differs from batch to batch
 
 
@@ -19,13 +19,18 @@ def least_count(score: Score) -> int:
 
 def layer_count(score: Score, depth: Depth, tokens: int) -> int:
     """What a head keeps of a row's real `tokens`, before any adaptive budget moves it."""
-    mean = score.budget or (score.keep or 0) * tokens
+    mean: float
+    if score.budget is not None:
+        mean = score.budget
+    else:
+        assert score.keep is not None
+        mean = score.keep * tokens
     count = _in_pyramid(mean, tokens, score.window, depth) if score.per_layer == "pyramid" else int(mean)
     return max(count, least_count(score))
 
 
 def _in_pyramid(mean: float, tokens: int, window: int, depth: Depth) -> int:
-    """PyramidKV (Cai et al., 2024, arXiv 2406.02069)."""
+    """The count falls evenly from the first layer to the last. PyramidKV (Cai et al., 2024, arXiv 2406.02069)."""
     last = mean / _PYRAMID_SLOPE
     first = 2 * mean - last
     if first >= tokens - window:
@@ -54,7 +59,7 @@ def shared_by_heads(scores: Tensor, counts: Tensor) -> Tensor:
     """`[batch, heads, 1]`: what each head gets of a mean of `counts`. Ada-KV (Feng et al., 2024, arXiv 2407.11550)."""
     rows, heads, tokens = scores.shape
     scores = scores.masked_fill(among_best(scores, counts // _GUARANTEED_SHARE), torch.inf)
-    by_age = scores.mT.reshape(rows, 1, tokens * heads)
+    by_age = scores.mT.reshape(rows, 1, tokens * heads)  # all heads as one, so that a later token still wins a tie
     return among_best(by_age, counts * heads).view(rows, tokens, heads).sum(1).unsqueeze(2)
 
 
@@ -62,7 +67,7 @@ def shared_by_layers(scores: Sequence[Tensor], counts: Sequence[Tensor], least: 
     """For each layer, `[batch, 1, 1]`: what each of its heads gets of all the `counts`, which have that shape."""
     total = torch.stack([count.to(counts[0].device) for count in counts]).sum(0)
     guaranteed = (total // len(counts) // _GUARANTEED_SHARE).clamp_min(least)
-    gains = []  # of each further token in all the heads of a layer
+    gains = []  # for each layer: the best score that one more token in each of its heads would add
     for layer in scores:
         rows, heads, tokens = layer.shape
         ranked = layer.flatten(1).sort(1, descending=True).values

@@ -1,4 +1,4 @@
-"""What a score asks of the host, and whether its options make sense."""
+"""What a score asks of the host, by its `needs` and by the methods that it overrides; and the check of its options."""
 
 from .._errors import KVPluginsError
 from .._policy import Score
@@ -40,7 +40,8 @@ def _problem(score: Score) -> str | None:
     if isinstance(score.needs, str) or set(score.needs) - set(_NEEDS):
         return f"needs must be a tuple with any of {', '.join(map(repr, _NEEDS))}, not {score.needs!r:.80}."
     for name in ("window", "sinks"):
-        if not isinstance(value := getattr(score, name), int) or value < 0:
+        value = getattr(score, name)
+        if not isinstance(value, int) or value < 0:
             return f"{name} must be an integer from 0 up, not {value!r:.80}."
     if (score.keep is None) == (score.budget is None):
         return (

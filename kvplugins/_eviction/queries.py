@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._storage.entries import concatenated
+
 
 class Asked(NamedTuple):
     """What one call of attention asked of a layer."""
@@ -21,11 +23,12 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Queries:
-    """Those of positions `start` to `end`, as runs of named tensors with the positions along axis 2."""
+    """Those of the positions from `start` up to `end`."""
 
     start: int = 0
     end: int = 0
     runs: tuple[dict[str, Tensor], ...] = ()
+    """One for each update: its "queries", and any "sink_logits". Both have the positions along axis 2."""
     scale: float = 1.0
     softcap: float | None = None
 
@@ -34,13 +37,12 @@ class Queries:
         run = {"queries": query.clone()}
         if asked.sink_logits is not None:
             run["sink_logits"] = asked.sink_logits.detach().expand(query.shape[:3]).clone()
-        end, runs = self.end + query.shape[2], (*self.runs, run)
-        return Queries(start=self.start, end=end, runs=runs, scale=asked.scale, softcap=asked.softcap)
+        end = self.end + query.shape[2]
+        return Queries(start=self.start, end=end, runs=(*self.runs, run), scale=asked.scale, softcap=asked.softcap)
 
     def joined(self) -> dict[str, Tensor]:
-        if len(self.runs) == 1:
-            return self.runs[0]
-        return {name: torch.cat([run[name] for run in self.runs], 2) for name in (self.runs[0] if self.runs else ())}
+        """All runs as one. It is empty if there are none."""
+        return concatenated(self.runs) if self.runs else {}
 
     def between(self, start: int, end: int) -> "Queries":
         """Those of these positions, as far as they are here. They keep no others alive."""
@@ -59,9 +61,12 @@ class Queries:
     def to_tensors(self) -> dict[str, Tensor]:
         if not self.runs:
             return {}
-        numbers = {"scale": self.scale, "softcap": self.softcap or 0}
-        tensors = {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
-        return tensors | {"end": torch.tensor(self.end)} | {name: x.clone() for name, x in self.joined().items()}
+        scalars = {
+            "scale": torch.tensor(self.scale, dtype=torch.float64),
+            "softcap": torch.tensor(self.softcap or 0, dtype=torch.float64),  # 0 stands for None
+            "end": torch.tensor(self.end),
+        }
+        return scalars | {name: x.clone() for name, x in self.joined().items()}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], keys: Tensor, seen: int) -> "Queries":
@@ -71,8 +76,9 @@ class Queries:
         run = {name: tensors[name].clone() for name in ("queries", "sink_logits") if name in tensors}
         rows, query_heads, count, dim = run["queries"].shape
         end = int(tensors["end"])
-        fits = (rows, dim) == (len(keys), keys.shape[3]) and not query_heads % keys.shape[1] and count <= end <= seen
-        if not fits or any(x.shape[:3] != (rows, query_heads, count) for x in run.values()):
+        fit_keys = rows == len(keys) and dim == keys.shape[3] and query_heads % keys.shape[1] == 0
+        fit_each_other = all(x.shape[:3] == (rows, query_heads, count) for x in run.values())
+        if not (fit_keys and fit_each_other and count <= end <= seen):
             raise ValueError("the queries do not fit the keys")
-        scale, softcap = float(tensors["scale"]), float(tensors["softcap"]) or None
-        return cls(start=end - count, end=end, runs=(run,), scale=scale, softcap=softcap)
+        softcap = float(tensors["softcap"]) or None
+        return cls(start=end - count, end=end, runs=(run,), scale=float(tensors["scale"]), softcap=softcap)

@@ -1,4 +1,8 @@
-"""When a layer's tokens are scored."""
+"""When a layer's tokens are scored.
+
+With `every=4` and a prompt that comes in chunks of 6 and 4 tokens, a scoring is due at the lengths 6, 10, 14, 18 and so
+on. Under `keep`, the one at 10 is the last, and the only one that evicts.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,18 +12,20 @@ from torch import Tensor
 
 from .._policy import Score
 
-_MARKS = ("prompt_end", "checked", "settled")
+_SAVED_FIELDS = ("prompt_end", "checked", "settled")
 
 
 def interval(score: Score) -> int:
     """The tokens between two scorings under a budget: by default a sixteenth of it, but more of a small one."""
+    if score.every:
+        return score.every
     budget = score.budget or 0
-    return score.every or max(min(budget // 16, 256), min(budget // 4, 16), 1)
+    return max(min(budget // 16, 256), min(budget // 4, 16), 1)
 
 
 @dataclass
 class Schedule:
-    """A scoring is due after each part of the prompt, and under a budget at every `interval` tokens from its end.
+    """A scoring is due after each chunk of the prompt, and under a budget at `every` tokens from its end.
 
     Counting from there, and not from a row's first token, makes all rows of a batch due together.
     """
@@ -31,7 +37,7 @@ class Schedule:
     checked: int = 0
     """The length up to which all that was due is done."""
     settled: int = 0
-    """The length at the last thing done that a crop cannot undo."""
+    """The length at the last eviction or `observe`. A crop cannot go back past it."""
     defers: bool = False
     """Whether a budget waits for the end of the prompt. Each update says so anew, so files need not."""
 
@@ -53,27 +59,37 @@ class Schedule:
     def appended(self, seen: int, announced: int, defers: bool) -> None:
         """`announced` is where the caller's prompt ends. If it is 0, this update is the prompt."""
         self.defers = defers
-        if not self.prompt_end and seen >= announced:
-            self.prompt_end = announced or seen
+        if self.prompt_end:
+            return
+        if not announced:
+            self.prompt_end = seen
+        elif seen >= announced:
+            self.prompt_end = announced
 
     def is_due(self, seen: int) -> bool:
         if seen == self.checked or self.is_over:
             return False
-        if self.every is None or not 0 < self.prompt_end <= self.checked:
+        has_scored_prompt = 0 < self.prompt_end <= self.checked
+        if self.every is None or not has_scored_prompt:
             return True
         return (seen - self.prompt_end) // self.every > (self.checked - self.prompt_end) // self.every
 
     def cropped(self, seen: int, was_recorded: bool) -> None:
-        """A crop into the prompt opens it again, unless it only takes back drafts that came with the prompt."""
+        """After a crop into the prompt, its end is unknown again.
+
+        But speculative decoding feeds its first drafts with the prompt. A crop of those shows where that really ends.
+        """
         if seen < self.prompt_end:
-            self.prompt_end = seen if was_recorded and self.checked < seen else 0
+            took_back_drafts = was_recorded and self.checked < seen
+            self.prompt_end = seen if took_back_drafts else 0
         self.checked = min(self.checked, seen)
 
     def to_tensors(self) -> dict[str, Tensor]:
-        return {name: torch.tensor(getattr(self, name)) for name in _MARKS}
+        return {name: torch.tensor(getattr(self, name)) for name in _SAVED_FIELDS}
 
     def restore(self, tensors: Mapping[str, Tensor], seen: int) -> None:
-        for name in _MARKS:
-            if not 0 <= (mark := int(tensors[name])) <= seen:
-                raise ValueError(f"{name} is {mark}, which does not lie within a length of {seen}")
-            setattr(self, name, mark)
+        for name in _SAVED_FIELDS:
+            length = int(tensors[name])
+            if not 0 <= length <= seen:
+                raise ValueError(f"{name} is {length}, which does not lie within a length of {seen}")
+            setattr(self, name, length)

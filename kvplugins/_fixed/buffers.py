@@ -17,11 +17,14 @@ from .step import FixedStep
 class Buffers:
     def __init__(self, rings: Rings, coder: Coder | None, keys: Tensor, values: Tensor) -> None:
         """Empty, for tokens like these."""
-        self.rings, self.coder = rings, coder
+        self.rings = rings
+        self.coder = coder
         self.seen = Counter(keys)
         self.tail = {
-            name: zeros(x, (*x.shape[:2], rings.tail_slots, x.shape[3])) for name, x in ((KEYS, keys), (VALUES, values))
+            KEYS: zeros(keys, (*keys.shape[:2], rings.tail_slots, keys.shape[3])),
+            VALUES: zeros(values, (*values.shape[:2], rings.tail_slots, values.shape[3])),
         }
+        """The exact tokens. If there are blocks, their labels too."""
         self.blocks: Blocks | None = None
         if coder and rings.block_slots:
             self.tail[LABELS] = zeros(keys, (len(keys), 1, rings.tail_slots), torch.int64)
@@ -32,8 +35,10 @@ class Buffers:
         return self.tail[KEYS].device
 
     def tensors(self) -> list[Tensor]:
-        in_blocks = [*self.blocks.tensors, *self.blocks.by_row.values()] if self.blocks else []
-        return [*self.tail.values(), *in_blocks]
+        found = list(self.tail.values())
+        if self.blocks:
+            found += [*self.blocks.tensors, *self.blocks.by_row.values()]
+        return found
 
     def span(self, seen: Count, count: int = 0) -> Span:
         """The tokens that are held after `seen`, and `count` new ones."""
@@ -41,8 +46,11 @@ class Buffers:
         return Span(self.rings, self.device, self.rings.window.start(seen), sealed, seen + count)
 
     def step(self, span: Span, length: int) -> FixedStep:
-        blocks, first = (self.blocks.tensors, self.blocks.first) if self.blocks else ([], [])
-        return FixedStep(span, length, self.coder, [self.tail[KEYS], self.tail[VALUES]], blocks, first)
+        """The tokens of `span`, for a model whose mask has `length` columns."""
+        keys, values = self.tail[KEYS], self.tail[VALUES]
+        if self.blocks is None:
+            return FixedStep(span, length, self.coder, keys, values, blocks=[], first=None)
+        return FixedStep(span, length, self.coder, keys, values, self.blocks.tensors, self.blocks.first)
 
     def held(self) -> FixedStep:
         span = self.span(self.seen.get())
@@ -54,10 +62,13 @@ class Buffers:
 
     def seen_for(self, count: int) -> Count:
         """The length for an update to compute with. On CUDA, a step runs as a graph would, and so warms that up."""
-        return self.seen.tensor.clone() if self.seen.tensor.is_cuda and count <= STEP else self.seen.get()
+        if self.seen.tensor.is_cuda and count <= STEP:
+            return self.seen.tensor.clone()
+        return self.seen.get()
 
     def append(self, keys: Tensor, values: Tensor, marks: Marks) -> None:
-        new, count = {KEYS: keys, VALUES: values}, keys.shape[2]
+        new = {KEYS: keys, VALUES: values}
+        count = keys.shape[2]
         seen = self.seen_for(count)
         positions = torch.arange(count, device=keys.device) + seen
         if self.blocks is None:
@@ -67,7 +78,7 @@ class Buffers:
             if self.can_append_first(count):
                 self.write_tail(new, positions)
                 has_sealed = self.blocks.seal(self.tail, None, seen, count)
-            else:
+            else:  # they would overwrite tokens that are due to be sealed
                 has_sealed = self.blocks.seal(self.tail, new, seen, count)
                 self.write_tail(new, positions)
             if has_sealed and tracked(*self.tail.values()) and not torch.compiler.is_compiling():
@@ -79,10 +90,11 @@ class Buffers:
         self.seen.set(self.seen.peek() + count)
 
     def write_tail(self, tokens: Entries, positions: Tensor) -> None:
-        """Of more than it has slots for, the latest."""
+        """Put tokens in the slots of their positions. Of more than the tail has slots for, only the latest."""
         slots = self.rings.tail_slots
         if len(positions) > slots:
-            tokens, positions = {name: x[:, :, -slots:] for name, x in tokens.items()}, positions[-slots:]
+            tokens = {name: x[:, :, -slots:] for name, x in tokens.items()}
+            positions = positions[-slots:]
         places = positions if self.rings.is_flat else positions % slots
         self.tail |= {name: written(self.tail[name], places, x) for name, x in tokens.items()}
 
@@ -97,17 +109,14 @@ class Buffers:
         return {name: x.index_select(2, slots) for name, x in self.tail.items()}
 
     def clear(self) -> None:
-        self.tail = {name: assigned(x, x.new_zeros(()).expand_as(x)) for name, x in self._detached_tail().items()}
+        for name, x in self.tail.items():
+            if x.requires_grad:  # a backward pass may still need it
+                self.tail[name] = zeros(x, x.shape)
+            else:
+                x.zero_()
         if self.blocks:
-            self.blocks.sealed.set(0)
-            self.blocks.go_back(0, 0, self.tail)
-            self.blocks.by_row["skew"].zero_()
-            self.blocks.blank_out(torch.arange(self.rings.block_slots + 1, device=self.device), self.tail)
+            self.blocks.clear(self.tail)
         self.seen.set(0)
-
-    def _detached_tail(self) -> Entries:
-        """A backward pass may still need the tensors that autograd made."""
-        return {name: zeros(x, x.shape) if x.requires_grad else x for name, x in self.tail.items()}
 
     def go_back(self, length: int) -> None:
         """Keep the first `length` tokens of a layer that has evicted none."""
@@ -116,8 +125,8 @@ class Buffers:
         survivors: Entries = {}
         if self.blocks and length < span.sealed:  # what is left of the block that is cut becomes exact tokens again
             held = self.held()
-            survivors = {KEYS: held.decoded("keys"), VALUES: held.decoded("values")}
-            survivors = {name: x[:, :, sealed:length] for name, x in survivors.items()}
+            survivors[KEYS] = held.decoded("keys")[:, :, sealed:length]
+            survivors[VALUES] = held.decoded("values")[:, :, sealed:length]
             survivors[LABELS] = self.blocks.labels_of(torch.arange(sealed, length, device=self.device))
         cropped = torch.arange(max(length, span.sealed), span.end, device=self.device)
         nothing = {name: x.new_zeros((*x.shape[:2], len(cropped), *x.shape[3:])) for name, x in self.tail.items()}
@@ -130,12 +139,13 @@ class Buffers:
 
     def overwrite(self, keys: Tensor, values: Tensor) -> None:
         """Give the held tokens other numbers."""
-        held, new = self.held(), {KEYS: keys.clone(), VALUES: values.clone()}  # autograd keeps them
+        held = self.held()
+        new = {KEYS: keys.clone(), VALUES: values.clone()}  # autograd keeps them, and the caller may write to its own
         columns = held.span.columns_of(torch.arange(held.span.start, held.span.end, device=self.device))
         before = {KEYS: held.stored("keys"), VALUES: held.stored("values")}
         after = {name: before[name].index_copy(2, columns, x) for name, x in new.items()}
         if self.blocks:
-            self.blocks.overwrite(held, before, after)
+            self.blocks.overwrite(held.span, before, after)
         tails = {name: x[:, :, self.rings.block_columns :] for name, x in after.items()}
         self.tail |= {name: assigned(self.tail[name], x) for name, x in tails.items()}
 

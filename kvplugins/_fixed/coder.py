@@ -1,4 +1,4 @@
-"""A layer's codec, under a number by which a graph can name it."""
+"""A layer's codec, under a number by which a graph can name it: an operator takes only tensors and plain values."""
 
 import itertools
 import threading
@@ -29,6 +29,7 @@ class Form:
 
     encoder: Encoder
     understood: frozenset[str]
+    """The optional fields of `Attention` that the codec reads."""
     blank: Entries
     """One row of one block of zeros. Graphs get a codec's tensors as a list, in this order."""
 
@@ -38,6 +39,8 @@ class Form:
 
 @dataclass(frozen=True, eq=False)
 class Coder:
+    """A codec on one layer. Get it from `coder_for`."""
+
     number: int
     codec: Codec
     layer: Layer
@@ -52,10 +55,13 @@ class Coder:
 
     def form(self, keys: Tensor, values: Tensor) -> Form:
         """For tokens like these, which may be a compiler's stand-ins."""
+        # The arguments of `_try_out`.
         traits = int(keys.shape[1]), int(keys.shape[3]), int(values.shape[3]), keys.dtype, values.dtype, keys.device
-        forms = _forms.get(self) or _forms.setdefault(self, {})
+        forms = _forms.get(self)
+        if forms is None:
+            forms = _forms.setdefault(self, {})
         if traits not in forms:
-            with ThreadPoolExecutor(1) as fresh:  # a compiler's modes, and inference mode, are its own thread's
+            with ThreadPoolExecutor(1) as fresh:  # a new thread is outside the compiler's modes and inference mode
                 forms[traits] = fresh.submit(self._try_out, *traits).result()
         return forms[traits]
 
@@ -74,12 +80,13 @@ class Coder:
     ) -> Form:
         keys = Site(role="keys", layer=self.layer, width=key_dim, dtype=key_dtype)
         values = Site(role="values", layer=self.layer, width=value_dim, dtype=value_dtype)
-        encoder, blank = Encoder(self.codec, Sites(keys, values, heads)), {}
+        encoder = Encoder(self.codec, Sites(keys, values, heads))
+        blank = {}
         if coding.sealing(self.codec):
             shape = (1, heads, self.codec.block_tokens)
             tokens = {
-                name: torch.zeros(*shape, site.width, dtype=site.dtype, device=device)
-                for name, site in ((KEYS, keys), (VALUES, values))
+                KEYS: torch.zeros(*shape, key_dim, dtype=key_dtype, device=device),
+                VALUES: torch.zeros(*shape, value_dim, dtype=value_dtype, device=device),
             }
             blank = encoder.encode(tokens, Origins())
         if device.type not in ("cpu", "meta"):
@@ -102,7 +109,8 @@ def coder_for(codec: Codec, layer: Layer) -> Coder:
     key = type(codec), options, layer, on_cpu, elsewhere
     with _lock:
         if key not in _recent:
-            coder = _recent[key] = Coder(next(_numbers), codec, layer, on_cpu, elsewhere)
+            coder = Coder(next(_numbers), codec, layer, on_cpu, elsewhere)
+            _recent[key] = coder
             by_number[coder.number] = coder
         _recent.move_to_end(key)
         if len(_recent) > _REMEMBERED:

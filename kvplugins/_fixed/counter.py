@@ -1,4 +1,8 @@
-"""Lengths that a graph can advance, and that the host knows without waiting for the device."""
+"""Lengths that a graph can advance, and that the host knows without waiting for the device.
+
+Each is a tensor on the device. The host *notes* what it last wrote there, beside the tensor's version. The note holds
+until a graph writes the tensor. Notes lie outside the counters, so that a graph does not depend on them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,6 +33,7 @@ def is_traced(like: Tensor) -> bool:
 
 
 def at_least(count: Count, least: Count) -> Count:
+    """`max`, with no branch, for ints and tensors in any mix."""
     return count + (least - count) * (least > count)
 
 
@@ -41,12 +46,14 @@ class Counter:
         """An int outside a graph. That waits for the device only if a graph has changed the count."""
         if is_traced(self.tensor):
             return self.tensor.clone()
-        if (value := self._known()) is None:
-            self._note(value := int(self.tensor))
+        value = self._known()
+        if value is None:
+            value = int(self.tensor)
+            self._note(value)
         return value
 
     def peek(self) -> Count:
-        """An int if that needs no waiting."""
+        """An int if that needs no waiting, and otherwise a tensor."""
         if is_traced(self.tensor) or not (self.tensor.is_cpu or self._known() is not None):
             return self.tensor.clone()
         return self.get()
@@ -66,7 +73,9 @@ class Counter:
 
     def _known(self) -> int | None:
         note = _notes.get(self.tensor)
-        return note.value if note and note is not _CAPTURED and note.version == self.tensor._version else None
+        if note is None or note is _CAPTURED or note.version != self.tensor._version:
+            return None
+        return note.value
 
     def _note(self, value: int) -> None:
         if torch.compiler.is_compiling() or self.tensor.is_inference():  # a graph made it, and it has no version

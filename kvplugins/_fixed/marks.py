@@ -1,4 +1,7 @@
-"""The padding and the position ids of a fixed-shape cache's tokens, in tables that a graph can read and write."""
+"""The padding and the position ids of a fixed-shape cache's tokens, in tables that a graph can read and write.
+
+A forward pass gets them once, and `cache.update` never does. So the cache notes them here, and marks each layer.
+"""
 
 import torch
 from torch import Tensor
@@ -24,20 +27,23 @@ class MarkTables:
         if mask is None or not mask.shape[1]:
             self.forget_from(0)
             return
-        columns, width = torch.arange(self._max_length, device=mask.device), mask.shape[1]
-        is_said = columns < width if end is None else (columns < width) & (columns < end)
+        width = mask.shape[1]
+        columns = torch.arange(self._max_length, device=mask.device)
+        is_said = columns < width
+        if end is not None:
+            is_said = is_said & (columns < end)
         real = (mask != 0).long().index_select(1, columns.clamp_max(width - 1))
-        self._real = _held(self._real, torch.where(is_said, real, 1))
+        self._real = _in_table(self._real, torch.where(is_said, real, 1))
 
     def note_position_ids(self, position_ids: Tensor, seen: Count) -> None:
         """`[batch, tokens]`, of those that follow `seen`. Later tokens go on counting."""
         count, device = position_ids.shape[1], position_ids.device
         skews = position_ids.long() - seen - torch.arange(count, device=device)
         columns = (torch.arange(self._max_length, device=device) - seen).clamp(0, count - 1)
-        self._skews = _held(self._skews, skews.index_select(1, columns))
+        self._skews = _in_table(self._skews, skews.index_select(1, columns))
 
     def mark(self, part: FixedKV, rows: int, count: int) -> None:
-        """Just before the part's update."""
+        """Tell the part about the `count` tokens of its coming update."""
         if self._real is not None:
             if len(self._real) == rows:
                 part.mark_padding(self._real.index_select(1, self._positions(part, count, self._real)) != 0)
@@ -51,7 +57,8 @@ class MarkTables:
 
     def _positions(self, part: FixedKV, count: int, table: Tensor) -> Tensor:
         seen = part.seen
-        seen = seen.to(table.device) if isinstance(seen, Tensor) else seen
+        if isinstance(seen, Tensor):
+            seen = seen.to(table.device)
         return (torch.arange(count, device=table.device) + seen).clamp_max(self._max_length - 1)
 
     def forget_from(self, position: int) -> None:
@@ -61,13 +68,15 @@ class MarkTables:
             self._skews.zero_()
 
     def select(self, rows: Tensor, among: int) -> None:
+        """Keep these rows of a batch of `among`. A table of another size is of an earlier batch."""
         if self._real is not None and len(self._real) == among:
             self._real = assigned(self._real, self._real.index_select(0, rows.to(self._real.device)))
         if self._skews is not None and len(self._skews) == among:
             self._skews = assigned(self._skews, self._skews.index_select(0, rows.to(self._skews.device)))
 
 
-def _held(table: Tensor | None, new: Tensor) -> Tensor:
+def _in_table(table: Tensor | None, new: Tensor) -> Tensor:
+    """The numbers of `new`, at the address of `table` if there is one on their device."""
     if table is None or table.device != new.device:
         table = zeros(new, new.shape)
     return assigned(table, new)

@@ -1,4 +1,7 @@
-"""Tensors that stay at their addresses."""
+"""Tensors that stay at their addresses, as a graph needs.
+
+Where autograd forbids a write in place, these functions give a new tensor instead. So always keep what they return.
+"""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,11 @@
 """A codec's three methods as custom operators, which a compiler calls without looking inside.
 
 On an accelerator they never read a tensor, so a CUDA graph can hold them. On the CPU, reading is free and saves work.
+Each has a *fake*, which tells the compiler the shapes of its results. Operators can take only lists of tensors:
+
+    tail    the keys and the values
+    blocks  the codec's tensors, in the order of `Form.blank`
+    first   nothing, or the first keys, their values and their columns
 """
 
 from collections.abc import Sequence
@@ -53,7 +58,8 @@ def _decode(number: int, role: str, tail: list[Tensor], blocks: list[Tensor]) ->
 
 
 def _decode_fake(number: int, role: str, tail: list[Tensor], blocks: list[Tensor]) -> Tensor:
-    like = tail[role == "values"]
+    keys, values = tail
+    like = keys if role == "keys" else values
     tokens = blocks[0].shape[2] * by_number[int(number)].codec.block_tokens
     return like.new_empty((*like.shape[:2], tokens, like.shape[3]))
 
@@ -72,14 +78,18 @@ def _attend(
 ) -> Tensor:
     """A graph cannot go back to the model's own function, so torch attends if the codec declines."""
     coder = by_number[number]
-    call = call_of(coder, query, mask, tail, blocks, first, filled.tolist() if filled.is_cpu else filled, scale)
+    used = filled.tolist() if filled.is_cpu else filled
+    call = call_of(coder, query, mask, tail, blocks, first, used, scale)
     call.softcap, call.sink_logits = softcap, sink_logits
     output = ask(coder, call)
-    return (_plain_attention(coder, call) if output is None else output).to(query.dtype).contiguous()
+    if output is None:
+        output = _plain_attention(coder, call)
+    return output.to(query.dtype).contiguous()
 
 
 def _attend_fake(number: int, query: Tensor, mask: Tensor, tail: list[Tensor], *others: object) -> Tensor:
-    return query.new_empty((*query.shape[:3], tail[1].shape[3]))
+    _, values = tail
+    return query.new_empty((*query.shape[:3], values.shape[3]))
 
 
 for _name, _real, _fake in (
@@ -90,7 +100,9 @@ for _name, _real, _fake in (
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kvplugins::{_name}", _fake, lib=_library)
 
-encode, decode, attend = (getattr(torch.ops.kvplugins, name).default for name in ("encode", "decode", "attend"))
+encode = torch.ops.kvplugins.encode.default
+decode = torch.ops.kvplugins.decode.default
+attend = torch.ops.kvplugins.attend.default
 
 
 def call_of(
@@ -103,11 +115,12 @@ def call_of(
     filled: Sequence[int] | Tensor,
     scale: float,
 ) -> Attention:
-    """`mask` is in the stored order. `first` is empty, or the first keys, values and their columns.
+    """What the codec is asked. `mask` is in the stored order.
 
-    Where the host knows how much is `filled`, the codec gets no more than that.
+    `filled` has the slots in use, of the blocks and of the tail. If the host knows them, the codec gets no others.
     """
-    form, size = coder.form(*tail), coder.codec.block_tokens
+    form = coder.form(*tail)
+    size = coder.codec.block_tokens
     if not isinstance(filled, Tensor):
         used_blocks, used_tail = filled
         tail_start = blocks[0].shape[2] * size if blocks else 0
@@ -118,12 +131,14 @@ def call_of(
             blocks = [x.narrow(2, 0, used_blocks) for x in blocks]
         else:
             mask, blocks, first = tail_mask, [], []
-    named, sites = form.named(blocks), form.encoder.sites
-    first_keys, first_values, first_columns = first or (None, None, None)
+    named = form.named(blocks)
+    sites = form.encoder.sites
+    tail_keys, tail_values = tail
+    first_keys, first_values, first_columns = first if first else (None, None, None)
     return Attention(
         query=query,
-        keys=Stored(site=sites.keys, blocks=of_role("keys", named), tail=tail[0], first=first_keys),
-        values=Stored(site=sites.values, blocks=of_role("values", named), tail=tail[1], first=first_values),
+        keys=Stored(site=sites.keys, blocks=of_role("keys", named), tail=tail_keys, first=first_keys),
+        values=Stored(site=sites.values, blocks=of_role("values", named), tail=tail_values, first=first_values),
         mask=mask,
         scale=scale,
         length=mask.shape[-1],
@@ -143,21 +158,25 @@ def ask(coder: Coder, call: Attention) -> Tensor | None:
 
 def _plain_attention(coder: Coder, call: Attention) -> Tensor:
     assert call.mask is not None
-    keys, values = (_columns(coder, call, stored) for stored in (call.keys, call.values))
+    keys, values = _decoded(coder, call, call.keys), _decoded(coder, call, call.values)
     rows, query_heads, queries, _ = call.query.shape
     grouped = call.query.reshape(rows, keys.shape[1], -1, keys.shape[3]).to(keys.dtype) * call.scale
     scores = (grouped @ keys.mT).float().view(rows, query_heads, queries, -1)
     if call.softcap is not None:
         scores = call.softcap * torch.tanh(scores / call.softcap)
-    scores = scores.masked_fill(~call.mask, -torch.inf) if call.mask.dtype == torch.bool else scores + call.mask
+    if call.mask.dtype == torch.bool:
+        scores = scores.masked_fill(~call.mask, -torch.inf)
+    else:
+        scores = scores + call.mask
     if call.sink_logits is not None:
         scores = torch.cat([scores, call.sink_logits.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
-    weights = scores.softmax(3).masked_fill(scores.isneginf().all(3, keepdim=True), 0)[..., : call.length]
+    sees_nothing = scores.isneginf().all(3, keepdim=True)
+    weights = scores.softmax(3).masked_fill(sees_nothing, 0)[..., : call.length]
     output = weights.reshape(*grouped.shape[:3], -1).to(values.dtype) @ values
     return output.view(rows, query_heads, queries, -1)
 
 
-def _columns(coder: Coder, call: Attention, stored: Stored) -> Tensor:
+def _decoded(coder: Coder, call: Attention, stored: Stored) -> Tensor:
     if not (call.keys.blocks or call.values.blocks):
         return stored.tail
     sealed = coding.decode(coder.codec, dict(stored.blocks), stored.site, stored.tail.shape[1])

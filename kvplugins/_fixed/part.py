@@ -1,4 +1,7 @@
-"""The key/value part with fixed shapes and addresses."""
+"""The key/value part with fixed shapes and addresses. Keys and values are `[batch, heads, tokens, dim]`.
+
+`FixedKV` is public, so the methods that only the host calls are private: `_peek`, `_mark_position_ids`, `_overwrite`.
+"""
 
 import math
 from collections.abc import Mapping
@@ -25,6 +28,7 @@ from .rings import STEP, Rings
 from .step import MARK, FixedStep
 
 _latest_steps: WeakKeyDictionary["FixedKV", ref[FixedStep]] = WeakKeyDictionary()
+"""Each part's last step, while its handles live. It is no attribute, so that a part can be copied and pickled."""
 
 
 class FixedKV(KVPart):
@@ -47,7 +51,9 @@ class FixedKV(KVPart):
         self._before_change()
         if self._buffers:
             self._buffers.clear()
-        self._in_use = self._is_recording = False
+        self._in_use = False
+        """Whether the buffers have served an update since they were last cleared."""
+        self._is_recording = False
         self._recording: Recording | None = None
         self._real: Tensor | None = None
         self._position_ids: Tensor | None = None
@@ -74,7 +80,8 @@ class FixedKV(KVPart):
         seen = self._peek()
         if not isinstance(seen, Tensor):
             self._check_room(seen, tokens)
-        return self._rings.columns_for(tokens), self._rings.window.start(seen) if self._rings.slides else 0
+        start = self._rings.window.start(seen) if self._rings.slides else 0
+        return self._rings.columns_for(tokens), start
 
     def mark_padding(self, real: Tensor) -> None:
         self._real = real
@@ -83,35 +90,47 @@ class FixedKV(KVPart):
         self._position_ids = position_ids
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        marks = Marks(*(None if x is None else x.to(keys.device) for x in (self._real, self._position_ids)))
+        marks = Marks(self._real, self._position_ids).mapped(lambda x: x.to(keys.device))
         self._real = self._position_ids = None
-        count, rings = keys.shape[2], self._rings
+        count = keys.shape[2]
         self._check_room(self.seen, count)
-        was_empty, buffers = not self._in_use, self._buffers_for(keys, values)
-        seen, length = buffers.seen_for(count), rings.columns_for(count)
-        if self._is_recording and not rings.is_flat:
-            self._recording = self._recording or Recording(buffers)
+        was_empty = not self._in_use
+        buffers = self._buffers_for(keys, values)
+        seen = buffers.seen_for(count)
+        if self._is_recording and not self._rings.is_flat:
+            if self._recording is None:
+                self._recording = Recording(buffers)
             self._recording.note(keys, values, marks)
         self._before_change()
 
-        if buffers.can_append_first(count):
-            span = buffers.span(seen, count)
-            if count:
-                buffers.append(keys, values, marks)
-            step = buffers.step(span, length)
-            if was_empty or not 0 < count <= STEP or tracked(*buffers.tail.values()) or not self._attends(keys):
-                return step.decoded("keys"), step.decoded("values")
-            return self._handles(step, keys, values)
+        if not buffers.can_append_first(count):
+            result = self._held_and_new(buffers, seen, keys, values, was_empty)
+            buffers.append(keys, values, marks)
+            return result
 
+        span = buffers.span(seen, count)  # before the append, so that the step reads exact what that seals
+        if count:
+            buffers.append(keys, values, marks)
+        step = buffers.step(span, self._rings.columns_for(count))
+        is_decode_step = not was_empty and 0 < count <= STEP
+        if is_decode_step and not tracked(*buffers.tail.values()) and self._attends(keys):
+            return self._handles(step, keys, values)
+        return step.decoded("keys"), step.decoded("values")
+
+    def _held_and_new(
+        self, buffers: Buffers, seen: Count, keys: Tensor, values: Tensor, was_empty: bool
+    ) -> tuple[Tensor, Tensor]:
+        """What a long update returns. It must be made before the append, which writes over held tokens."""
+        count = keys.shape[2]
+        length = self._rings.columns_for(count)
         if was_empty:
-            result = [torch.nn.functional.pad(x, (0, 0, 0, length - count)) for x in (keys, values)]
-        else:
-            earlier = buffers.step(buffers.span(seen), length)
-            columns = torch.arange(count, device=keys.device) + (seen - earlier.span.start)
-            result = [earlier.decoded("keys").index_copy(2, columns, keys)]
-            result.append(earlier.decoded("values").index_copy(2, columns, values))
-        buffers.append(keys, values, marks)
-        return result[0], result[1]
+            unused = (0, 0, 0, length - count)
+            return torch.nn.functional.pad(keys, unused), torch.nn.functional.pad(values, unused)
+        held = buffers.step(buffers.span(seen), length)
+        columns = torch.arange(count, device=keys.device) + (seen - held.span.start)
+        all_keys = held.decoded("keys").index_copy(2, columns, keys)
+        all_values = held.decoded("values").index_copy(2, columns, values)
+        return all_keys, all_values
 
     def _attends(self, keys: Tensor) -> bool:
         if self._coder is None:
@@ -124,9 +143,10 @@ class FixedKV(KVPart):
 
     def _handles(self, step: FixedStep, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():
-            marked = step.decoded("keys")[:], step.decoded("values")[:]  # the buffers themselves must not be marked
-            setattr(marked[0], MARK, (step, marked[1]))
-            return marked
+            # Views, since the buffers themselves must not be marked.
+            all_keys, all_values = step.decoded("keys")[:], step.decoded("values")[:]
+            setattr(all_keys, MARK, (step, all_values))
+            return all_keys, all_values
         _latest_steps[self] = ref(step)
         shape = (*keys.shape[:2], step.length)
         key_handle = Lazy(step, "keys", keys, (*shape, keys.shape[3]))
@@ -134,7 +154,11 @@ class FixedKV(KVPart):
 
     def _before_change(self) -> None:
         """Handles that someone has kept must go on giving their own step's tokens."""
-        if not torch.compiler.is_compiling() and (latest := _latest_steps.pop(self, None)) and (step := latest()):
+        if torch.compiler.is_compiling():
+            return
+        reference = _latest_steps.pop(self, None)
+        step = reference() if reference else None
+        if step is not None:
             step.outlive()
 
     def _check_room(self, seen: Count, tokens: int) -> None:
@@ -150,8 +174,11 @@ class FixedKV(KVPart):
 
     def _buffers_for(self, keys: Tensor, values: Tensor) -> Buffers:
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
-        traits, buffers = (_traits(keys), _traits(values)), self._buffers
-        held = buffers and (_traits(buffers.tail[KEYS]), _traits(buffers.tail[VALUES]))
+        traits = (_traits(keys), _traits(values))
+        buffers = self._buffers
+        held = None
+        if buffers is not None:
+            held = (_traits(buffers.tail[KEYS]), _traits(buffers.tail[VALUES]))
         if buffers is None or held != traits:
             if self._in_use:
                 raise KVPluginsError(
@@ -185,7 +212,7 @@ class FixedKV(KVPart):
             return rings.tail_slots * token
         block = sum(math.prod(x.shape) * x.itemsize for x in self._coder.form(keys, values).blank.values())
         exact = rings.tail_slots + self._coder.codec.exact_first
-        number = torch.int64.itemsize  # a label or a position for each of those, and the skew
+        number = torch.int64.itemsize  # each exact token has a label or a position, and the row has a skew
         return (rings.block_slots + 1) * block + exact * (token + number) + number
 
     # Reading and editing
@@ -213,14 +240,20 @@ class FixedKV(KVPart):
         self._is_recording = True
 
     def stop_recording(self) -> None:
-        self._is_recording, self._recording = False, None
+        self._is_recording = False
+        self._recording = None
 
     def can_crop(self, tokens: int) -> bool:
-        seen, recorded = self.seen, self._recording.tokens if self._recording else 0
-        return tokens <= seen and (tokens <= recorded or tokens == seen or not self._rings.window.start(seen))
+        seen = self.seen
+        if tokens >= seen:
+            return tokens == seen
+        recorded = self._recording.tokens if self._recording else 0
+        has_evicted = self._rings.window.start(seen) > 0
+        return tokens <= recorded or not has_evicted
 
     def crop(self, tokens: int) -> None:
-        recording, self._recording = self._recording, None
+        recording = self._recording
+        self._recording = None
         if not (tokens and self._buffers):
             return
         self._before_change()
@@ -249,7 +282,10 @@ class FixedKV(KVPart):
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for owner in (self._buffers, self._recording) if owner for x in owner.tensors())
+        tensors = self._buffers.tensors() if self._buffers else []
+        if self._recording:
+            tensors += self._recording.tensors()
+        return sum(x.nbytes for x in tensors)
 
     def state(self) -> dict[str, Tensor]:
         return fixed_format.to_tensors(self._buffers) if self._in_use and self._buffers else {}
@@ -258,9 +294,10 @@ class FixedKV(KVPart):
         self.reset()
         if not state:
             return
-        if state["keys"].ndim != 4 or state["values"].ndim != 4 or state["keys"].shape[:3] != state["values"].shape[:3]:
+        keys, values = state["keys"], state["values"]
+        if keys.ndim != 4 or values.ndim != 4 or keys.shape[:3] != values.shape[:3]:
             raise ValueError("the keys and values must be [batch, heads, tokens, dim], alike in all but dim")
-        fixed_format.restore(self._buffers_for(state["keys"], state["values"]), state)
+        fixed_format.restore(self._buffers_for(keys, values), state)
 
 
 def _traits(x: Tensor) -> tuple[Any, ...]:

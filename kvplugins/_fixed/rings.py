@@ -37,15 +37,21 @@ class Rings:
 
     @classmethod
     def of(cls, max_length: int, window: Window, codec: Codec | None) -> "Rings":
-        held = window.held
-        slides = held is not None and held < max_length
-        room = held if held is not None and slides else max_length
-        window = window if slides else Window()
+        if window.held is not None and window.held < max_length:
+            slides = True
+            room = window.held
+        else:
+            slides = False
+            room = max_length
+            window = Window()
         if codec is None or codec.residual is None or room < codec.residual + codec.block_tokens:
-            return cls(max_length=max_length, window=window, room=room, tail_slots=room + STEP * slides)
+            tail_slots = room + STEP if slides else room
+            return cls(max_length=max_length, window=window, room=room, tail_slots=tail_slots)
         size, residual = codec.block_tokens, codec.residual
-        # A step must not seal over a block that its own attention still reads.
-        block_slots = (room - residual + STEP - 1) // size + 2 if slides else (room - residual) // size
+        if slides:  # a step must not seal over a block that its own attention still reads
+            block_slots = (room - residual + STEP - 1) // size + 2
+        else:
+            block_slots = (room - residual) // size
         return cls(
             max_length=max_length,
             window=window,
@@ -71,10 +77,11 @@ class Rings:
         return (self.block_slots + 1) * self.block_tokens if self.block_slots else 0
 
     def columns_for(self, count: int) -> int:
-        """How many the model's mask has, in an update of `count` tokens."""
+        """How many columns the model's mask has, in an update of `count` tokens."""
         return self.room + count if self.slides else self.room
 
     def slots_of_blocks(self, first_positions: Tensor) -> Tensor:
+        """The slots of the blocks that begin at these positions."""
         return first_positions // self.block_tokens % self.block_slots
 
 
@@ -100,20 +107,24 @@ class Span:
 
     def positions(self) -> Tensor:
         """The position in each stored column, or -1 if it has none of these tokens."""
-        rings, last = self.rings, self.end - 1
-        positions = last - (last - self._range(rings.tail_slots)) % rings.tail_slots
+        rings = self.rings
+        last = self.end - 1
+        positions = last - (last - self._range(rings.tail_slots)) % rings.tail_slots  # the latest to reach each slot
         if rings.block_slots:
-            size, slots = rings.block_tokens, self._range(rings.block_slots + 1)
-            ages = (self.sealed // size - 1 - slots) % rings.block_slots
-            firsts = torch.where(slots < rings.block_slots, self.sealed - (ages + 1) * size, -size)
+            size = rings.block_tokens
+            slots = self._range(rings.block_slots + 1)
+            ages = (self.sealed // size - 1 - slots) % rings.block_slots  # 0 for the block that was sealed last
+            is_in_ring = slots < rings.block_slots  # the other is the scratch
+            firsts = torch.where(is_in_ring, self.sealed - (ages + 1) * size, -size)
             in_blocks = firsts.unsqueeze(1) + self._range(size)
-            positions = torch.cat([in_blocks.flatten(), torch.where(positions >= self.sealed, positions, -1)])
+            in_tail = torch.where(positions >= self.sealed, positions, -1)
+            positions = torch.cat([in_blocks.flatten(), in_tail])
         return torch.where(positions >= self.start, positions, -1)
 
     def filled(self) -> tuple[Count, Count]:
         """How many slots of the blocks, and of the tail, have ever been reached."""
-        blocks, tokens = self.sealed // self.rings.block_tokens, self.end
-        return _at_most(blocks, self.rings.block_slots), _at_most(tokens, self.rings.tail_slots)
+        blocks = self.sealed // self.rings.block_tokens
+        return _at_most(blocks, self.rings.block_slots), _at_most(self.end, self.rings.tail_slots)
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)

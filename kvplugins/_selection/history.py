@@ -14,25 +14,28 @@ from .._storage.entries import KEYS, Entries, take
 from .._storage.history import History, Marks
 from .selector import Selector
 
-_SLAB_ELEMENTS = 1 << 22  # summed up at once
+_SLAB_ELEMENTS = 1 << 22  # so many numbers are summarized at once, which bounds the temporary memory
 
 
 class SelectingHistory(History):
     """Every token stays, and each block has a summary on the layer's device.
 
     A row's blocks start at its first real token, so that they do not depend on its padding. Block `i` of a row with
-    `p` of padding thus begins at column `p % size + i * size`. It is summed up once it is complete for any `p`.
+    `p` of padding thus begins at column `p % size + i * size`. It is summarized once it is complete for any `p`.
     """
 
     def __init__(self, like: Entries, choices: Choices) -> None:
         super().__init__(like, choices)
         assert choices.selection is not None
-        self._rule, self._size = choices.selection, choices.selection.block_tokens
+        self._rule = choices.selection
+        self._size = choices.selection.block_tokens
         keys = like[KEYS]
         home = Home(device=keys.device, placement=None, layer_index=choices.layer.index, tokens_per_entry=self._size)
-        self._summaries = Chain(self._summarize(keys.new_ones(*keys.shape[:2], 1, self._size, keys.shape[3])), home)
+        block = keys.new_ones(*keys.shape[:2], 1, self._size, keys.shape[3])  # its summary shows the shapes
+        self._summaries = Chain(self._summarize(block), home)
 
     def will_select(self, count: int, prompt_end: int) -> bool:
+        """Whether the coming update is a decode step that has more tokens than the budget. Others read all."""
         return count == 1 and self.seen >= max(self._rule.budget, prompt_end)
 
     def selector(self) -> Selector:
@@ -50,9 +53,11 @@ class SelectingHistory(History):
         return max(self.seen // self._size - 1, 0)
 
     def _catch_up(self) -> None:
-        """Sum up the blocks that have become complete."""
-        done, size = self._summaries.length, self._size
-        if not (count := self._complete_blocks - done):
+        """Summarize the blocks that have become complete."""
+        size = self._size
+        done = self._summaries.length
+        count = self._complete_blocks - done
+        if not count:
             return
         keys = self.snapshot(self.seen - done * size, fetch=False).decoded("keys").detach()
         offsets = torch.tensor(self.padding.before(self.seen, len(keys)), device=self._device).view(-1, 1, 1) % size
@@ -102,5 +107,8 @@ class SelectingHistory(History):
         self._summaries.append(record.summaries)
 
     def allocations(self, on_disk: bool) -> list[Tensor]:
-        own = [] if on_disk else [x for piece in self._summaries.pieces for x in piece.buffer.tensors.values()]
-        return super().allocations(on_disk) + own
+        found = super().allocations(on_disk)
+        if not on_disk:
+            for piece in self._summaries.pieces:
+                found += piece.buffer.tensors.values()
+        return found

@@ -1,4 +1,4 @@
-"""Memory that is written once, from front to back."""
+"""Memory that is written once, from front to back. Its tensors are `[rows, heads, capacity, ...]`."""
 
 import os
 from dataclasses import dataclass
@@ -11,10 +11,9 @@ from .._errors import KVPluginsError
 from .._policy import Placement
 from . import transfer
 from .entries import Entries, count_of
+from .room import spare_for
 
-_SPARE_TOKENS = 32
-_LARGE_BLOCK = 128  # tokens
-_process = object()  # stands for this process; asking the system at each step would cost more
+_process = object()  # stands for this process; asking the system for its id at each step would cost more
 
 
 def _note_fork() -> None:
@@ -24,16 +23,6 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
-
-
-def spare_for(entries: int, tokens_per_entry: int, layer_index: int) -> int:
-    """Room to leave after `entries`: 3 to 6%. It differs by layer, so that layers do not all grow in one step.
-
-    Large blocks come seldom, and get a third of that.
-    """
-    least = min(entries, max(_SPARE_TOKENS // tokens_per_entry, 1))
-    spare = entries * (32 + layer_index % 32) // 1024
-    return max(least, spare // 3 if tokens_per_entry >= _LARGE_BLOCK else spare)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +54,13 @@ class Buffer:
         """Whether a caller has the tensors themselves, and may do anything to them. No fork shares those."""
         self.placement: Placement | None = None
         self.link: transfer.Link | None = None
+        """What copies the entries, if they do not lie on the device where the layer computes."""
         self.is_shared = False
         """Whether a fork or a checkpoint may read it too."""
         self._writable: Entries = {}
+        """The memory of `tensors` under other version counters, so that autograd does not mind a write to the room."""
         self._slots: Entries = {}
-        """`_writable` as `[capacity, rows, heads, 1, ...]`, if it is written at each step. Indexing beats `narrow`."""
+        """`_writable` as `[capacity, rows, heads, 1, ...]`, if each step writes it: indexing is faster than narrow."""
         self._process = _process
 
     @classmethod
@@ -78,11 +69,11 @@ class Buffer:
         with torch.inference_mode(False):  # so that it can be written both in and out of inference mode
             allocations = {name: _allocate(x, rows, capacity, home) for name, x in like.items()}
             buffer = cls({name: tensor for name, (tensor, _) in allocations.items()})
-            # Aliases with version counters of their own: autograd need not mind writes past the views that it saved.
             buffer._writable = {name: tensor.data for name, tensor in buffer.tensors.items()}
             if home.tokens_per_entry == 1 and home.placement is None:
                 buffer._slots = {name: x.unsqueeze(3).movedim(2, 0) for name, x in buffer._writable.items()}
-        buffer.filled, buffer.placement = 0, home.placement
+        buffer.filled = 0
+        buffer.placement = home.placement
         buffer.link = next((link for _, link in allocations.values() if link), None)
         return buffer
 
@@ -94,7 +85,9 @@ class Buffer:
     @property
     def in_graph(self) -> bool:
         """Whether autograd tracks the tensors."""
-        return any(x.requires_grad for x in self.tensors.values()) if self.is_lent else self._in_graph
+        if self.is_lent:  # the caller may have changed that
+            return any(x.requires_grad for x in self.tensors.values())
+        return self._in_graph
 
     @property
     def on_disk(self) -> bool:
@@ -114,10 +107,11 @@ class Buffer:
         return {name: x.narrow(2, start, length) for name, x in self.tensors.items()}
 
     def write(self, entries: Entries, count: int) -> None:
-        slots = self._slots if count == 1 else None
+        """Copy `count` entries into the room."""
+        fills_one_slot = count == 1 and self._slots
         for name, source in entries.items():
-            if slots:
-                target = slots[name][self.filled]
+            if fills_one_slot:
+                target = self._slots[name][self.filled]
             else:
                 target = self._writable[name].narrow(2, self.filled, count)
             if source.requires_grad:
@@ -131,7 +125,8 @@ class Buffer:
 
 def _narrowed(x: Tensor, start: int, length: int) -> Tensor:
     """`x.narrow(2, start, length)` in less time, for a tensor that begins its storage and needs no gradient."""
-    (rows, heads, _, *inner), strides = x.shape, x.stride()
+    rows, heads, _, *inner = x.shape
+    strides = x.stride()
     return x.as_strided((rows, heads, length, *inner), strides, start * strides[2])
 
 

@@ -1,9 +1,14 @@
-"""A history as a short list of pieces that nothing writes twice, so that forks and rows can share them."""
+"""A layer's blocks, or its exact tokens, as a short list of pieces.
+
+Nothing writes a piece twice, so forks and rows can share them. `room.py` has the limits on their number and on the
+memory that they leave unused.
+"""
 
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,12 +16,10 @@ from torch import Tensor
 from .._errors import KVPluginsError
 from .buffer import Buffer, Home
 from .entries import Entries, concatenated, count_of, tracks_gradients
-from .piece import Piece, merged, without
+from .piece import Piece, merged, merged_to_grow, without
+from .room import MAX_PIECES, WASTE_PER_SPARE, short_length
 from .transfer import Fetch
 from .uneven import UnevenBuffer
-
-MAX_PIECES = 16
-_SHORT_TOKENS = 64  # copying so many costs less than one more piece would
 
 
 class Chain:
@@ -30,7 +33,7 @@ class Chain:
         self._home = home
         self.empty = {name: x.new_empty((*x.shape[:2], 0, *x.shape[3:])) for name, x in like.items()}
         """No entries, with the rows, heads and dtypes of all, on the layer's device."""
-        self._short = max(_SHORT_TOKENS // home.tokens_per_entry, 1)
+        self._short_length = short_length(home.tokens_per_entry)
         self.pieces: list[Piece] = []
         self.length = 0
         self._open: Buffer | None = None
@@ -38,6 +41,7 @@ class Chain:
         self._promised = 0
         """Room that was reserved and is not used yet."""
         self._fetched: list[tuple[Piece, dict[str, Fetch]]] | None = None
+        """The copies that `prefetch` began. Any change of the pieces makes them stale."""
 
     @property
     def rows(self) -> int:
@@ -54,41 +58,45 @@ class Chain:
         return bool(self.pieces) and self.pieces[0].buffer.is_lent
 
     @property
-    def _first_even(self) -> int:
-        """1 if the first piece has uneven heads, and else 0. Such a piece stays apart, or it would take more room."""
-        return int(bool(self.pieces) and self.pieces[0].buffer.is_uneven)
+    def _first_mergeable(self) -> int:
+        """The index of the first piece that may be merged with others.
+
+        Only piece 0 can have uneven heads. It stays apart then, since a merge would store its holes.
+        """
+        if self.pieces and self.pieces[0].buffer.is_uneven:
+            return 1
+        return 0
 
     def fork(self) -> "Chain":
         """An independent chain that shares the pieces, outside any autograd graph."""
         twin = copy.copy(self)
-        twin.pieces, twin._open, twin._fetched = [], None, None
+        twin._set_closed([])
         if self.is_lent:
             twin.replace({name: x.detach() for name, x in self.read().items()})
             return twin
-        if 0 < self.length <= self._short and not (self.in_graph or self._home.placement or self._first_even):
-            twin.pieces = [merged(self.pieces, self._home, room=None)]  # sharing would keep as much room alive
+        is_short = 0 < self.length <= self._short_length
+        if is_short and not (self.in_graph or self._home.placement or self._first_mergeable):
+            twin.pieces = [merged(self.pieces, self._home)]  # to share so few would keep as much spare room alive
             return twin
-        for piece in self.in_place():
+        for piece in self.as_stored():
             piece.buffer.is_shared = True
-            twin.pieces.append(_detached(piece) if piece.buffer.in_graph else piece)
+            twin.pieces.append(piece.detached() if piece.buffer.in_graph else piece)
         return twin
 
-    def lend(self, entries: Entries | None = None) -> None:
-        """Hold `entries` themselves, or dense copies of the present ones, as tensors that a caller may write to."""
-        if entries is None:
-            with torch.inference_mode(False), torch.set_grad_enabled(self.in_graph):  # looking must not cut the graph
-                entries = self.copy()
-        self._hold(Piece.around(entries))
-        self.pieces[0].buffer.is_lent = True
+    def lend(self, entries: Entries) -> None:
+        """Hold `entries` themselves instead, as tensors that a caller may write to."""
+        piece = Piece.around(entries)
+        piece.buffer.is_lent = True
+        self._hold(piece)
 
     # Reading
 
     def prefetch(self) -> None:
         """Start bringing the entries to the layer's device, if they live elsewhere."""
         if self._fetched is None and any(piece.buffer.link for piece in self.pieces):
-            self._fetched = [(piece, piece.start_fetching()) for piece in self.in_place()]
+            self._fetched = [(piece, piece.start_fetching()) for piece in self.as_stored()]
 
-    def in_place(self) -> list[Piece]:
+    def as_stored(self) -> list[Piece]:
         """The pieces that have entries, wherever they live."""
         return [piece for piece in self.pieces if piece.length]
 
@@ -97,33 +105,41 @@ class Chain:
         if self._home.placement:
             self.prefetch()
         if self._fetched is None:
-            return self.in_place()
+            return self.as_stored()
         fetched, self._fetched = self._fetched, None
         return [piece.arrived(copies) for piece, copies in fetched]
 
     def read(self) -> Entries:
         """All entries on the layer's device: views if they are one piece there, and otherwise a copy."""
-        return concatenated([piece.entries for piece in self.on_device()] or [self.empty])
+        runs = [piece.entries for piece in self.on_device()]
+        return concatenated(runs) if runs else self.empty
 
     def copy(self) -> Entries:
         """All entries as new tensors, on the device where they are stored."""
         for piece in self.pieces:
             if piece.buffer.link:
                 piece.buffer.link.drain()
-        runs = [piece.entries for piece in self.pieces] or [self.empty]
-        return {name: torch.cat([run[name].to(runs[0][name].device) for run in runs], 2) for name in self.empty}
+        runs = [piece.entries for piece in self.pieces] if self.pieces else [self.empty]
+        copies = {}
+        for name in self.empty:
+            device = runs[0][name].device
+            copies[name] = torch.cat([run[name].to(device) for run in runs], 2)
+        return copies
 
     # Growing
 
     def reserve(self, count: int) -> None:
         """Make room to append `count` entries."""
         self._promised = count
-        if count <= self._room() or (self.in_graph and torch.is_grad_enabled()):
+        if count <= self._room():
             return
-        # Without grad, the old entries leave the graph too.
-        first = 0 if self.in_graph or self.is_lent else self._short_end()
-        self._reopen(first, count)
-        self._tidy(first - 1)
+        if self.in_graph and torch.is_grad_enabled():  # `append` will concatenate, which needs no room
+            return
+        # Lent entries must be copied whole. So must tracked ones, which leave the graph when grad is off.
+        first_copied = 0 if self.in_graph or self.is_lent else self._start_of_short_end()
+        self._open_new_buffer(first_copied, count)
+        if first_copied > 0:
+            self._free_unused(first_copied - 1)  # the room that was too small
         self._limit_pieces()
 
     def join(self, count: int = 0) -> None:
@@ -131,9 +147,10 @@ class Chain:
         if not self.length or (torch.is_grad_enabled() and self.in_graph):
             self.reserve(count)
             return
-        pieces = self.pieces[self._first_even :]
-        if len(pieces) != 1 or pieces[0].rows is not None or pieces[0].buffer.is_shared or count > self._room():
-            self._reopen(self._first_even, count)
+        pieces = self.pieces[self._first_mergeable :]
+        is_joined = len(pieces) == 1 and pieces[0].rows is None and not pieces[0].buffer.is_shared
+        if not is_joined or count > self._room():
+            self._open_new_buffer(self._first_mergeable, count)
 
     def append(self, entries: Entries) -> None:
         count = count_of(entries)
@@ -160,75 +177,84 @@ class Chain:
         if torch.is_grad_enabled() and tracks_gradients(entries):
             return None
         self._write(entries, count)
-        return self.pieces[:] if len(self.pieces) == 1 else self.in_place()
+        if len(self.pieces) == 1:
+            return self.pieces.copy()
+        return self.as_stored()
 
     def _write(self, entries: Entries, count: int) -> None:
         last = self.pieces[-1]
         last.buffer.write(entries, count)
         self.pieces[-1] = Piece(last.buffer, last.start, last.length + count)
         self.length += count
-        self._promised, self._fetched = 0, None
+        self._promised = 0
+        self._fetched = None
 
     # Shrinking and rearranging
 
     def drop(self, front: int = 0, back: int = 0) -> None:
+        """Remove so many entries at each end."""
         self.pieces = without(self.pieces, front, back)
         self.length -= front + back
         self._fetched = None
         if back:
             self._open = None
             self._leave_graph_without_grad()
-            self._tidy(len(self.pieces) - 1)
+            if self.pieces:
+                self._free_unused(len(self.pieces) - 1)
         if front:
-            self._tidy(0)
+            self._free_unused(0)
 
     def replace(self, entries: Entries) -> None:
         """Hold a copy of `entries` instead. On a full disk they stay in memory, and the next `reserve` says so."""
         piece = Piece.around(entries)
         try:
-            self._hold(merged([piece], self._home, self._home.spare_for(piece.length)))
+            self._hold(merged_to_grow([piece], self._home, room=self._home.spare_for(piece.length)))
         except KVPluginsError:
-            self._hold(merged([piece], replace(self._home, placement=None), room=0))
+            self._hold(merged_to_grow([piece], replace(self._home, placement=None), room=0))
 
     def free_holes(self, holes: Tensor) -> None:
         """Stop storing each head's first entries, of which `holes` gives the number as `[batch, heads]`."""
         if self.length and not self.in_graph and bool(holes.any()):
             with suppress(KVPluginsError):  # a full disk only costs memory
-                self._hold(Piece(UnevenBuffer.without_holes(self.read(), holes, self._home), 0, self.length))
+                buffer = UnevenBuffer.without_holes(self.read(), holes, self._home)
+                self._hold(Piece(buffer, 0, self.length))
                 self._open = None
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows. Repeated ones share what is stored so far."""
         if self.is_lent:
-            self._reopen(0, 0)
+            self._open_new_buffer(first_copied=0, count=0)
         self.empty = {name: x.new_empty((len(rows), *x.shape[1:])) for name, x in self.empty.items()}
         self.pieces = [piece.selected(rows) for piece in self.pieces]
         self._fetched = None
         if self.pieces and self.pieces[-1].rows is not None:
             self._open = None
         self._leave_graph_without_grad()
-        for index in range(self._short_end()):  # the next append copies the short end anyway
-            self._tidy(index)
+        for index in range(self._start_of_short_end()):  # the next append copies the short end anyway
+            self._free_unused(index)
 
     # Keeping the pieces few, and their buffers well used
 
-    def rest_on(self, earlier: "Chain") -> None:
+    def share_start_with(self, earlier: "Chain") -> None:
         """Read the first entries from `earlier`, which has the same ones, if this chain has made a copy of them."""
         theirs = {piece.buffer for piece in earlier.pieces}
-        copied = earlier.length - sum(piece.length for piece in self.pieces if piece.buffer in theirs)
-        if copied <= self._short or earlier.length > self.length:
+        shared = sum(piece.length for piece in self.pieces if piece.buffer in theirs)
+        if earlier.length - shared <= self._short_length or earlier.length > self.length:
             return
         with suppress(KVPluginsError):  # a full disk only costs memory
             rest = [piece for piece in without(self.pieces, front=earlier.length) if piece.length]
-            own = [merged(rest, self._home, room=None)] if rest else []
-            self.pieces, self._open, self._fetched = earlier.fork().pieces + own, None, None
+            own = [merged(rest, self._home)] if rest else []
+            self._set_closed(earlier.fork().pieces + own)
         self._limit_pieces()
 
-    def trim(self) -> None:
-        """Copy the last piece out of its buffer, if that has more room than a long history is given."""
-        if self.pieces and 8 * (last := self.pieces[-1]).buffer.room > last.length:
-            with suppress(KVPluginsError):
-                self.pieces[-1], self._open, self._fetched = merged([last], self._home, room=None), None, None
+    def free_room(self) -> None:
+        """Copy the last piece out of its buffer, if the room there is over an eighth of the piece."""
+        if not self.pieces:
+            return
+        *earlier, last = self.pieces
+        if 8 * last.buffer.room > last.length:
+            with suppress(KVPluginsError):  # a full disk only costs memory
+                self._set_closed([*earlier, merged([last], self._home)])
 
     def _room(self) -> int:
         return self._open.room if self._open else 0
@@ -236,61 +262,70 @@ class Chain:
     def _leave_graph_without_grad(self) -> None:
         """A change under `no_grad` cuts the entries off from their gradients, as it does in a stock cache."""
         if self.in_graph and not torch.is_grad_enabled():
-            self.pieces, self._open = [_detached(piece) for piece in self.pieces], None
+            self._set_closed([piece.detached() for piece in self.pieces])
+
+    def _set_closed(self, pieces: list[Piece]) -> None:
+        """Have the same entries in other pieces, whose buffers this chain may not fill."""
+        self.pieces = pieces
+        self._open = None
+        self._fetched = None
 
     def _hold(self, piece: Piece) -> None:
-        self.pieces, self.length, self._open, self._fetched = [piece], piece.length, piece.buffer, None
+        """Have this piece alone."""
+        self.pieces = [piece]
+        self.length = piece.length
+        self._open = piece.buffer
         self._promised = 0
+        self._fetched = None
 
-    def _short_end(self) -> int:
-        """The index from which the pieces are few enough entries to be copied rather than kept."""
-        index, length = len(self.pieces), 0
-        while index > self._first_even and length + self.pieces[index - 1].length <= self._short:
+    def _start_of_short_end(self) -> int:
+        """The index from which the pieces together are so short that a new buffer should take them in."""
+        index = len(self.pieces)
+        length = 0
+        while index > self._first_mergeable and length + self.pieces[index - 1].length <= self._short_length:
             index -= 1
             length += self.pieces[index].length
         return index
 
-    def _reopen(self, first: int, count: int) -> None:
-        """Copy the pieces from `first` on into a new buffer, with room for `count` entries and some more."""
-        kept, copied = self.pieces[:first], self.pieces[first:]
+    def _open_new_buffer(self, first_copied: int, count: int) -> None:
+        """Copy the pieces from that index on into a new buffer, with room for `count` entries and some more."""
+        kept, copied = self.pieces[:first_copied], self.pieces[first_copied:]
         # Spare room follows what the chain has for itself, so that a fork or a beam does not pay for a shared past.
         own = sum(piece.length * piece.used_rows for piece in kept if not piece.buffer.is_shared) // self.rows
         own += sum(piece.length for piece in copied) + count
-        spare = self._home.spare_for(max(own, min(self.length, self._short)))
-        last = merged(copied or [Piece.around(self.empty)], self._home, max(count + spare, self._promised))
-        self.pieces, self._open = [*kept, last], last.buffer
+        spare = self._home.spare_for(max(own, min(self.length, self._short_length)))
+        if not copied:
+            copied = [Piece.around(self.empty)]  # it gives the shapes
+        last = merged_to_grow(copied, self._home, room=max(count + spare, self._promised))
+        self.pieces = [*kept, last]
+        self._open = last.buffer
 
-    def _tidy(self, index: int) -> None:
+    def _free_unused(self, index: int) -> None:
         """Copy a piece out of its buffer if much of that is unused."""
-        if index < 0 or self.is_lent:
+        if self.is_lent:
             return
         piece = self.pieces[index]
-        buffer, is_last = piece.buffer, index == len(self.pieces) - 1
+        buffer = piece.buffer
+        is_last = index == len(self.pieces) - 1
+        room = self._room() if is_last else 0
         used = piece.used_rows * piece.length
-        unused = buffer.rows * (buffer.capacity - (self._room() if is_last else 0)) - used
-        allowed = 2 * piece.used_rows * self._home.spare_for(piece.length)
+        unused = buffer.rows * (buffer.capacity - room) - used
+        allowed = WASTE_PER_SPARE * piece.used_rows * self._home.spare_for(piece.length)
         if buffer.is_shared:  # a copy frees nothing while a fork lives
             allowed = max(allowed, used)
         if unused <= allowed:
             return
         with suppress(KVPluginsError):  # a full disk only postpones it
             if is_last and piece.rows is None and not buffer.is_uneven:
-                self._reopen(index, 0)
+                self._open_new_buffer(index, count=0)
             else:
-                self.pieces[index] = merged([piece], self._home, room=None)
+                self.pieces[index] = merged([piece], self._home)
 
     def _limit_pieces(self) -> None:
         """Merge the smallest neighbours. They are at most about an eighth of the history, so no step is slow."""
-        with suppress(KVPluginsError):
+        with suppress(KVPluginsError):  # a full disk only postpones it
             while len(self.pieces) > MAX_PIECES:
-                sizes = [piece.length * piece.used_rows for piece in self.pieces[:-1]]
-                at = min(range(self._first_even, len(sizes) - 1), key=lambda index: sizes[index] + sizes[index + 1])
-                self.pieces[at : at + 2] = [merged(self.pieces[at : at + 2], self._home, room=None)]
-
-
-def _detached(piece: Piece) -> Piece:
-    """The same memory, outside the graph."""
-    detached = Piece.around({name: x.detach() for name, x in piece.stored.items()}, piece.rows)
-    detached.buffer.is_lent = piece.buffer.is_lent
-    detached.buffer.is_shared = not piece.buffer.is_lent
-    return detached
+                sizes = [piece.length * piece.used_rows for piece in self.pieces[:-1]]  # the last one has the room
+                pair_sizes = [size + following for size, following in pairwise(sizes)]
+                at = min(range(self._first_mergeable, len(pair_sizes)), key=pair_sizes.__getitem__)
+                self.pieces[at : at + 2] = [merged(self.pieces[at : at + 2], self._home)]

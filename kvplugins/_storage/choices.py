@@ -7,7 +7,7 @@ from .._policy import Codec, Placement, Retention, Selection, Window
 
 
 class Depth(NamedTuple):
-    """A layer's place among those that one score serves."""
+    """A layer is number `rank`, from 0, of the `layers` that one score serves. A pyramid budget shrinks with it."""
 
     rank: int = 0
     layers: int = 1

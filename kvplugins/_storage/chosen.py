@@ -1,4 +1,4 @@
-"""The positions of a layer's columns, where each head has tokens of its own."""
+"""The position of each column of a layer, where a score or a selection has chosen each head's tokens."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,10 @@ from torch import Tensor
 
 
 class Chosen(NamedTuple):
-    """The latest columns are a plain range, so that a step need not copy the others' positions."""
-
     listed: Tensor
-    """`[batch, heads, columns]`."""
+    """`[batch, heads, columns]`: those of the tokens that were chosen."""
     latest: range = range(0)
+    """Those of the tokens that have come since, in all heads. With a range, a step need not copy `listed`."""
 
     def extended(self, seen: int, count: int) -> "Chosen":
         """With `count` new tokens that follow `seen` earlier ones."""

@@ -1,4 +1,7 @@
-"""Turns runs of keys and values into sealed blocks."""
+"""Turns runs of keys and values, `[batch, heads, tokens, dim]`, into sealed blocks.
+
+A long run is encoded in *slabs* of some blocks each, which bounds a codec's temporary memory after a prefill.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,12 +14,13 @@ from . import coding
 from .entries import KEYS, VALUES, Entries, count_of, named
 from .scratch import needs_scratch
 
-# So many numbers are encoded at once, which bounds a codec's temporary memory after a long prefill.
 _SLAB_ELEMENTS_ON_CPU = 1 << 20
 _SLAB_ELEMENTS = 1 << 23  # on an accelerator, each slab costs launches
 
 
 class Sites(NamedTuple):
+    """What a codec is told about a layer's keys and its values, and the number of their heads."""
+
     keys: Site
     values: Site
     heads: int
@@ -26,7 +30,7 @@ class Origins(NamedTuple):
     """What is known of tokens that are about to be encoded. Each is `[batch or 1, heads or 1, tokens]`."""
 
     usable: Tensor | None = None
-    """False for those that must not shape the encoding. None if there are none."""
+    """False for those that must not shape the encoding. None if all are usable."""
     positions: Tensor | None = None
     """Those that the model gave them, if the codec needs any."""
 
@@ -54,15 +58,16 @@ class Encoder(NamedTuple):
         usable, positions = origins.mapped(self.in_blocks)
         if usable is not None:
             blocks = coding.filled_in(blocks, usable)
-            positions = None if positions is None else positions.where(usable, -1)
+            if positions is not None:
+                positions = positions.where(usable, -1)
         keys = coding.encode(self.codec, blocks[KEYS], self.sites.keys, positions)
         values = coding.encode(self.codec, blocks[VALUES], self.sites.values, positions)
         return named("keys", keys) | named("values", values)
 
     def slabs(self, tokens: Entries, origins: Origins, unusable: int = 0) -> Iterator[Entries]:
-        """Encode some blocks at a time.
+        """Encode a slab at a time.
 
-        If just the first tokens of all rows are `unusable`, their number costs fewer launches than `origins.usable`.
+        `unusable` says that so many first tokens of every row are. It takes fewer GPU launches than `origins.usable`.
         """
         step = self._slab_tokens(tokens)
         if self.measured(tokens).needs_slabs is False:
@@ -84,5 +89,8 @@ class Encoder(NamedTuple):
         return self._replace(needs_slabs=needs_scratch(lambda block: self.encode(block, Origins()), block))
 
     def _slab_tokens(self, tokens: Entries) -> int:
-        size, elements = self.codec.block_tokens, _SLAB_ELEMENTS_ON_CPU if tokens[KEYS].is_cpu else _SLAB_ELEMENTS
-        return max(elements // max(*(x[:, :, :size].numel() for x in tokens.values()), 1), 1) * size
+        """How many tokens a slab has: whole blocks, and at least one."""
+        size = self.codec.block_tokens
+        slab_elements = _SLAB_ELEMENTS_ON_CPU if tokens[KEYS].is_cpu else _SLAB_ELEMENTS
+        block_elements = max(tokens[KEYS][:, :, :size].numel(), tokens[VALUES][:, :, :size].numel(), 1)
+        return max(slab_elements // block_elements, 1) * size

@@ -1,4 +1,8 @@
-"""The key/value part for any codec, retention and placement. It puts the work of a `History` in order."""
+"""The key/value part for any codec, retention and placement. Keys and values are `[batch, heads, tokens, dim]`.
+
+`Engine.update` is one step: it appends the new tokens, makes what attention will read, and *settles*, which is to evict
+and to seal. A `History` holds the tokens, and a `Reader` decides in which form attention gets them.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -39,19 +43,26 @@ class _Traits(NamedTuple):
     value_dtype: torch.dtype
     device: torch.device
 
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
+
 
 class Engine(KVPart):
     def __init__(self, choices: Choices) -> None:
-        self._choose(choices)
+        self._set_choices(choices)
         self.reset()
 
-    def _choose(self, choices: Choices) -> None:
+    def _set_choices(self, choices: Choices) -> None:
         self._choices = choices
-        self._layer, self._codec, self._retention, self._placement = choices[:4]
-        self._is_plain = choices.selection is None and not isinstance(choices.retention, Score)
+        self._layer = choices.layer
+        self._codec = choices.codec
+        self._retention = choices.retention
+        self._placement = choices.placement
+        self._scores_or_selects = isinstance(choices.retention, Score) or choices.selection is not None
 
     def reset(self) -> None:
         self._history: History | None = None
+        """None until the first tokens show their shapes."""
         self._traits: _Traits | None = None
         self._reader = Reader(self._layer, self._codec)
         self._marks = _NO_MARKS
@@ -111,61 +122,68 @@ class Engine(KVPart):
             store.exact.reserve(tokens)
 
     def prefetch(self) -> None:
-        if self._history and not self._choices.selection:
+        if self._history and not self._choices.selection:  # a selection fetches only what it chooses
             self._history.store.sealed.prefetch()
             self._history.store.exact.prefetch()
 
     def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        marks, self._marks = self._marks, _NO_MARKS
-        history, tokens, count = self._history_for(keys, values), {KEYS: keys, VALUES: values}, keys.shape[2]
+        marks = self._marks
+        self._marks = _NO_MARKS
+        history = self._history_for(keys, values)
         if history.awaits_queries:
             raise KVPluginsError(
                 f"{type(self._retention).__name__} needs queries, but the last update of layer {self._layer.index} was "
                 "not followed by attention through transformers' interface. Fill the cache by running the model, or "
                 "use a score that needs no queries, such as keydiff."
             )
-        length, store = history.held + count, history.store
+        store = history.store
+        tokens = {KEYS: keys, VALUES: values}
+        count = keys.shape[2]
+        length = history.held + count
         if isinstance(history, SelectingHistory) and history.will_select(count, marks.prompt_end):
             store.exact.append(tokens)  # offloaded tokens stay where they are, until some are chosen
             history.note_appended(tokens, count, marks)
             snapshot = history.snapshot(length, fetch=False)
-            result = self._reader.handles(snapshot, store.exact.empty, count, selector=history.selector())
+            result = self._reader.for_attention(snapshot, store.exact.empty, count, selector=history.selector())
         else:
             exact = self._append(store, tokens, count)
             history.note_appended(tokens, count, marks)
-            result = self._to_attend_to(history, exact, length, count)
-        if not self._recording:  # recording leaves it until the next crop
+            result = self._for_attention(history, exact, length, count)
+        if not self._recording:  # a recording cache must be able to go back, so it settles at its next crop
             history.settle()
         return result
 
-    def _to_attend_to(self, history: History, exact: list[Piece], length: int, count: int) -> tuple[Tensor, Tensor]:
+    def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
+        """Store new tokens, and return all exact pieces. Most steps need no `reserve`, and skip its cost."""
+        chain, reader = store.exact, self._reader
+        if count and not self._placement and not reader.wants_joined_blocks:
+            must_join = len(chain.pieces) > 1 and reader.wants_one_piece(store, count)
+            if not must_join:
+                exact = chain.extend_in_place(tokens, count)
+                if exact:
+                    return exact
+        self.reserve(count)
+        return chain.extend(tokens)
+
+    def _for_attention(self, history: History, exact: list[Piece], length: int, count: int) -> tuple[Tensor, Tensor]:
         """The latest `length` tokens, for the queries of `count` new ones."""
-        if self._is_plain and len(exact) == 1 and exact[0].length == length == history.seen < MIN_FUSED_EXACT_TOKENS:
-            stored = exact[0].stored  # a short and whole history needs no snapshot, whose cost would show
-            return stored[KEYS], stored[VALUES]
+        if length < MIN_FUSED_EXACT_TOKENS and not self._scores_or_selects:
+            is_whole_in_one_piece = len(exact) == 1 and exact[0].length == length == history.seen
+            if is_whole_in_one_piece:  # it needs no snapshot, whose cost would show in so short a step
+                stored = exact[0].stored
+                return stored[KEYS], stored[VALUES]
         listeners: list[Listener] = []
         if isinstance(history, ScoredHistory) and history.awaits_queries:
             listeners.append(partial(self._note_queries, history, history.seen))
-        return self._reader.handles(
-            history.snapshot_for_step(length, exact), history.store.exact.empty, count, listeners
-        )
+        snapshot = history.snapshot_for_step(length, exact)
+        return self._reader.for_attention(snapshot, history.store.exact.empty, count, listeners)
 
     def _note_queries(self, history: ScoredHistory, seen: int, asked: Asked) -> None:
+        """Runs after the attention of the update that left `history` at `seen`, unless the layer has changed since."""
         if history is self._history and history.seen == seen and history.awaits_queries:
             history.note_queries(asked)
             if not self._recording:
                 history.settle()
-
-    def _append(self, store: Store, tokens: Entries, count: int) -> list[Piece]:
-        """Store new tokens, and return all exact pieces."""
-        chain, reader = store.exact, self._reader
-        needs_preparing = self._placement or reader.wants_joined_blocks or not count
-        if not needs_preparing and len(chain.pieces) > 1:
-            needs_preparing = reader.wants_one_piece(store, count)
-        if not needs_preparing and (exact := chain.extend_in_place(tokens, count)):
-            return exact
-        self.reserve(count)
-        return chain.extend(tokens)
 
     def _history_for(self, keys: Tensor, values: Tensor) -> History:
         """Learn shapes, dtypes and the device from the first tokens. Later ones must agree."""
@@ -175,21 +193,16 @@ class Engine(KVPart):
                 f"Layer {self._layer.index} needs keys and values as [batch, heads, tokens, dim], alike in all but "
                 f"dim. It got {tuple(shape)} and {tuple(other)}."
             )
+        # The fields of `_Traits`. A plain tuple is quicker to make, and each step compares one.
         traits = (shape[0], shape[1], shape[3], other[3], keys.dtype, values.dtype, keys.device)
         if self._history and traits == self._traits:
             return self._history
         if self.seen:
             raise KVPluginsError(
-                f"Layer {self._layer.index} holds {_described(self._traits)}, but got {_described(traits)}. "
+                f"Layer {self._layer.index} holds {self._traits}, but got {_Traits(*traits)}. "
                 "Call cache.reset() first, or make a new cache."
             )
-        like = {KEYS: keys, VALUES: values}
-        if isinstance(self._retention, Score):
-            self._history = ScoredHistory(like, self._choices)
-        elif self._choices.selection:
-            self._history = SelectingHistory(like, self._choices)
-        else:
-            self._history = History(like, self._choices)
+        self._history = _new_history({KEYS: keys, VALUES: values}, self._choices)
         self._traits = _Traits(*traits)
         self._reader = Reader(replace(self._layer, device=keys.device.type), self._codec)
         return self._history
@@ -200,26 +213,27 @@ class Engine(KVPart):
     def lends_its_storage(self) -> bool:
         """Whether `read` gives the storage itself, so that a write takes effect until the next step."""
         has_sinks = isinstance(self._retention, Window) and self._retention.sinks > 0
-        return self._is_plain and not (sealing(self._codec) or has_sinks or self._placement)
+        return not (self._scores_or_selects or sealing(self._codec) or has_sinks or self._placement)
 
     def read(self) -> tuple[Tensor, Tensor] | None:
-        if (history := self._history) is None:
+        history = self._history
+        if history is None:
             return None
         if self.lends_its_storage and not history.store.exact.is_lent:
             history.lend()
         held = history.snapshot(history.held)
         keys, values = held.decoded("keys"), held.decoded("values")
-        if self.lends_its_storage or held.sealed:
+        if self.lends_its_storage or held.sealed:  # decoding blocks has made copies already
             return keys, values
         return keys.clone(), values.clone()
 
     def handles(self) -> tuple[Tensor, Tensor] | None:
         """The held tokens for queries that bring none of their own, as those of cross-attention."""
-        if (history := self._history) is None:
+        history = self._history
+        if history is None:
             return None
-        return self._reader.handles(
-            history.snapshot(history.held), history.store.exact.empty, count=1, knows_count=False
-        )
+        snapshot = history.snapshot(history.held)
+        return self._reader.for_attention(snapshot, history.store.exact.empty, count=1, knows_count=False)
 
     @property
     def depends_on_padding(self) -> bool:
@@ -229,6 +243,7 @@ class Engine(KVPart):
         return self.held < self.seen and sealing(self._codec) is not None
 
     def real_tokens(self) -> Tensor | None:
+        """Boolean `[batch, held tokens]`: False for padding. None if there never was any."""
         return self._history.real_tokens() if self._history else None
 
     def overwrite(self, keys: Tensor, values: Tensor) -> None:
@@ -239,10 +254,10 @@ class Engine(KVPart):
     # Going back
 
     def can_crop(self, tokens: int) -> bool:
-        history, length = self._history, self.seen - tokens
-        if length <= 0 or history is None:
+        length = self.seen - tokens
+        if length <= 0 or self._history is None:
             return length == 0
-        return history.can_return_to(length)
+        return self._history.can_return_to(length)
 
     def crop(self, tokens: int) -> None:
         if self._history is None or tokens == self.seen:
@@ -264,10 +279,13 @@ class Engine(KVPart):
 
     @property
     def needs_checkpoints(self) -> bool:
+        """Whether the layer evicts, so that a crop alone cannot always go back."""
         return self._history is not None and self._history.keeper.evicts
 
     def checkpoint(self) -> dict[str, Tensor]:
-        return {name: x.detach() for name, x in self.state().items()} if self.needs_checkpoints else {}
+        if not self.needs_checkpoints:
+            return {}
+        return {name: x.detach() for name, x in self.state().items()}
 
     # Rows, copies and state
 
@@ -285,18 +303,18 @@ class Engine(KVPart):
         return twin
 
     def put_away(self, earlier: "Engine | None") -> None:
-        """Give up spare room, and any copy of the tokens of `earlier`, which must be this engine's first ones."""
+        """Shrink for a stay in a pool: free spare room, and share the tokens of `earlier`, which are its first ones."""
         if self._history is None:
             return
         store = self._history.store
         if earlier and earlier._history and not self.has_evicted:
             past = earlier._history.store
             if store.blocks:
-                store.sealed.rest_on(past.sealed)
+                store.sealed.share_start_with(past.sealed)
             else:
-                store.exact.rest_on(past.exact)
-        store.sealed.trim()
-        store.exact.trim()
+                store.exact.share_start_with(past.exact)
+        store.sealed.free_room()
+        store.exact.free_room()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         return self.fork()
@@ -310,12 +328,15 @@ class Engine(KVPart):
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._choose(pickled["choices"])
-        self.load_state({name: x.to(pickled["device"]) if x.ndim else x for name, x in pickled["state"].items()})
+        self._set_choices(pickled["choices"])
+        device = pickled["device"]
+        self.load_state({name: x.to(device) if x.ndim else x for name, x in pickled["state"].items()})
         self._recording = pickled["recording"]
 
     def state(self) -> dict[str, Tensor]:
-        return layer_format.to_tensors(self._history.record()) if self._history and self.seen else {}
+        if self._history is None or not self.seen:
+            return {}
+        return layer_format.to_tensors(self._history.record())
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         self.reset()
@@ -336,5 +357,9 @@ class Engine(KVPart):
         return storage_bytes(self.allocations(on_disk=True))
 
 
-def _described(traits: Any) -> str:
-    return ", ".join(f"{name}={value}" for name, value in zip(_Traits._fields, traits))
+def _new_history(like: Entries, choices: Choices) -> History:
+    if isinstance(choices.retention, Score):
+        return ScoredHistory(like, choices)
+    if choices.selection:
+        return SelectingHistory(like, choices)
+    return History(like, choices)

@@ -1,7 +1,7 @@
 """Named tensors that have one entry for each token, or for each block, along axis 2."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +14,13 @@ Entries = dict[str, Tensor]
 One that is named as `values.codes@2` is `[rows, 1, entries, ...]`, and belongs to that head alone.
 """
 
+Role = Literal["keys", "values"]
 Index = TypeVar("Index", Tensor, NDArray[np.int64])
 
 KEYS, VALUES = "keys.tokens", "values.tokens"
-_MANY_PICKS = 16
+TOKENS_OF: dict[Role, str] = {"keys": KEYS, "values": VALUES}
+
+_MANY_PICKS = 16  # from here on, `picked` is faster on the CPU than torch's gather
 _INTEGERS: dict[int, torch.dtype] = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FULLY_SUPPORTED = {*_INTEGERS.values(), torch.int8, torch.bool, torch.complex64, torch.complex128}
 _FULLY_SUPPORTED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -29,6 +32,7 @@ def movable(x: Tensor) -> Tensor:
 
 
 def named(role: str, tensors: Mapping[str, Tensor]) -> Entries:
+    """With `role` before each name: `codes` becomes `keys.codes`."""
     return {f"{role}.{name}": x for name, x in tensors.items()}
 
 
@@ -41,13 +45,22 @@ def of_role(role: str, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def head_of(name: str, x: Tensor) -> int | None:
     """The head that has this tensor to itself, if one has."""
     _, at, head = name.rpartition("@")
-    return int(head) if at and head.isdecimal() and x.shape[1] == 1 else None
+    if at and head.isdecimal() and x.shape[1] == 1:
+        return int(head)
+    return None
 
 
 def its_heads(by_head: Tensor, name: str, x: Tensor) -> Tensor:
     """Of `[rows, heads, ...]`, the heads that the tensor `x` has."""
     head = head_of(name, x)
-    return by_head if head is None or by_head.shape[1] == 1 else by_head.narrow(1, head, 1)
+    if head is None or by_head.shape[1] == 1:
+        return by_head
+    return by_head.narrow(1, head, 1)
+
+
+def with_axes_of(leading: Tensor, x: Tensor) -> Tensor:
+    """`leading` stands for the first axes of `x`. Give it the others too, of size 1, so that it broadcasts."""
+    return leading.view(*leading.shape, *[1] * (x.ndim - leading.ndim))
 
 
 def count_of(entries: Entries) -> int:
@@ -78,18 +91,19 @@ def take(x: Tensor, index: Tensor) -> Tensor:
     if x.is_cpu and x.ndim > 3 and index.shape[2] >= _MANY_PICKS:
         rows, heads = (torch.arange(count, device=x.device) for count in x.shape[:2])
         return picked(x, rows.view(-1, 1, 1), heads.view(1, -1, 1), index)
-    index = index.view(*index.shape, *[1] * (x.ndim - 3))
-    return x.gather(2, index.expand(*x.shape[:2], -1, *x.shape[3:]))
+    return x.gather(2, with_axes_of(index, x).expand(*x.shape[:2], -1, *x.shape[3:]))
 
 
 def picked(x: Tensor, rows: Index, heads: Index, entries: Index) -> Tensor:
     """`x[rows, heads, entries]`. Where it can, it copies whole entries, which is several times faster."""
     if x.dtype not in _FULLY_SUPPORTED:
         return picked(movable(x), rows, heads, entries).view(x.dtype)
-    size, strides = x.shape[3:].numel(), x.stride()
+    size = x.shape[3:].numel()  # of one entry
+    strides = x.stride()
     is_dense = all(strides[axis] == x.shape[axis + 1 :].numel() for axis in range(3, x.ndim))
     if x.requires_grad or not (x.numel() and is_dense) or any(stride % size for stride in strides[:3]):
         return x[tuple(torch.as_tensor(index, device=x.device) for index in (rows, heads, entries))]
+    # See the memory as a table with one entry a line, and select lines.
     by_row, by_head, by_entry = (stride // size for stride in strides[:3])
     last = (x.shape[0] - 1) * by_row + (x.shape[1] - 1) * by_head + (x.shape[2] - 1) * by_entry
     index = rows * by_row + heads * by_head + entries * by_entry

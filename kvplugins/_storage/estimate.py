@@ -1,105 +1,117 @@
-"""Predicts what the storage engine allocates, without allocating it."""
+"""Predicts what the storage engine allocates for one row of one layer, without allocating it.
+
+A placement moves a layer's blocks, or its exact tokens if it never seals. Those bytes are `placed` below. The others
+are `resident`: they stay in memory.
+"""
+
+from typing import NamedTuple
 
 import torch
 
+from .._architecture import Layer
 from .._eviction.counts import layer_count
 from .._eviction.declarations import has_own_counts
-from .._policy import Codec, Retention, Score
-from .buffer import spare_for
-from .chain import _SHORT_TOKENS, MAX_PIECES
+from .._policy import Codec, Retention, Score, Selection
 from .choices import Choices
-from .coding import encode, sealable_blocks, site_of
+from .coding import encode, sealable_blocks, sealing, site_of
 from .first import first_count
+from .room import peak_capacity, spare_for
 
 
-def estimate_bytes(choices: Choices, tokens: int) -> tuple[int, int]:
-    """Bytes in memory and on disk for one row, after a prefill of `tokens`. It leaves out a score's own state."""
-    layer, codec, retention, placement, selection, depth = choices
+class Bytes(NamedTuple):
+    memory: int
+    disk: int
+
+
+def estimate_bytes(choices: Choices, tokens: int) -> Bytes:
+    """After a prefill of `tokens`. It leaves out a score's own state."""
+    layer, codec, selection = choices.layer, sealing(choices.codec), choices.selection
+    held = _held(choices, tokens)
 
     def capacity(entries: int, tokens_per_entry: int = 1) -> int:
         return entries + spare_for(entries, tokens_per_entry, layer.index)
 
-    most: int | None
-    if isinstance(retention, Score):
-        most = None if has_own_counts(retention) else layer_count(retention, depth, tokens)
-    else:
-        most = retention.budget if isinstance(retention, Retention) else retention.held
-    held = tokens if most is None else min(tokens, most)
-    token_bytes = layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
-    resident = first_count(codec, retention) * token_bytes
-    if isinstance(retention, Retention):
-        resident += held * layer.heads * torch.int32.itemsize
+    resident = first_count(codec, choices.retention) * _token_bytes(layer)
+    if isinstance(choices.retention, Retention):
+        resident += held * layer.heads * torch.int32.itemsize  # the positions of each head's tokens
     if selection:
-        size = selection.block_tokens
-        summaries = selection.summarize(torch.ones(1, 1, 1, size, layer.key_dim, dtype=layer.dtype))
-        resident += capacity(tokens // size, size) * layer.heads * sum(x.nbytes for x in summaries.values())
-    if codec and codec.residual is not None:
+        summaries = capacity(tokens // selection.block_tokens, selection.block_tokens)
+        resident += summaries * _summary_bytes(selection, layer)
+    if codec:
         blocks = sealable_blocks(codec, held)
-        resident += capacity(held - blocks * codec.block_tokens) * token_bytes
+        resident += capacity(held - blocks * codec.block_tokens) * _token_bytes(layer)
         placed = capacity(blocks, codec.block_tokens) * _block_bytes(codec, choices)
     else:
-        placed = capacity(held) * token_bytes
-    if placement and placement.on_disk:
-        return resident, placed
-    return resident + placed, 0
+        placed = capacity(held) * _token_bytes(layer)
+    return _by_place(choices, resident, placed)
 
 
 def peak_bytes(choices: Choices, tokens: int, is_padded: bool) -> int | None:
-    """The most bytes in memory between two steps, for one row on its way to `tokens` in steps of any sizes.
+    """The most bytes in memory between two steps, on the way to `tokens` in steps of any sizes.
 
     None under a score or a selection: what those keep beside the tokens does not follow from a layer's sizes.
     """
-    layer, codec, retention, placement, selection, _ = choices
-    if selection or isinstance(retention, Retention):
+    if choices.selection or isinstance(choices.retention, Retention):
         return None
-    held = tokens if retention.held is None else min(tokens, retention.held)
+    layer, codec = choices.layer, sealing(choices.codec)
+    held = _held(choices, tokens)
     slides = held < tokens
-    token_bytes = layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
-    resident = first_count(codec, retention) * (token_bytes + torch.int64.itemsize)
+
+    def capacity(entries: int, tokens_per_entry: int = 1, *, loses_oldest: bool) -> int:
+        grows = not layer.cross_attention  # that is written in one step
+        return peak_capacity(entries, tokens_per_entry, layer.index, loses_oldest=loses_oldest, grows=grows)
+
+    resident = first_count(codec, choices.retention) * (_token_bytes(layer) + torch.int64.itemsize)
     if is_padded:
         resident += tokens * torch.bool.itemsize
-
-    def capacity(entries: int, tokens_per_entry: int, loses_oldest: bool) -> int:
-        grows = not layer.cross_attention  # that is written in one step
-        return _peak_capacity(entries, tokens_per_entry, layer.index, loses_oldest, grows)
-
-    if codec and codec.residual is not None and (blocks := sealable_blocks(codec, held)):
-        size = codec.block_tokens
-        resident += capacity(codec.residual + size - 1, 1, True) * token_bytes
-        blocks += slides  # a block stays until the window has passed all its tokens
-        placed = capacity(blocks, size, slides) * _block_bytes(codec, choices)
-    elif codec and codec.residual is not None:
-        return resident + capacity(held, 1, slides) * token_bytes
+    blocks = sealable_blocks(codec, held)
+    if codec is None:
+        placed = capacity(held, loses_oldest=slides) * _token_bytes(layer)
+    elif blocks == 0:
+        resident += capacity(held, loses_oldest=slides) * _token_bytes(layer)
+        placed = 0
     else:
-        placed = capacity(held, 1, slides) * token_bytes
-    return resident if placement and placement.on_disk else resident + placed
+        assert codec.residual is not None
+        most_exact = codec.residual + codec.block_tokens - 1
+        resident += capacity(most_exact, loses_oldest=True) * _token_bytes(layer)
+        if slides:
+            blocks += 1  # a block stays until the window has passed all its tokens
+        placed = capacity(blocks, codec.block_tokens, loses_oldest=slides) * _block_bytes(codec, choices)
+    return _by_place(choices, resident, placed).memory
 
 
-def _peak_capacity(entries: int, tokens_per_entry: int, layer_index: int, loses_oldest: bool, grows: bool) -> int:
-    """The most that a `Chain` of up to so many entries has allocated.
+def _held(choices: Choices, tokens: int) -> int:
+    """How many of `tokens` a head keeps. For a score that counts them itself, the bound is all."""
+    retention = choices.retention
+    if isinstance(retention, Score):
+        if has_own_counts(retention):
+            return tokens
+        return min(tokens, layer_count(retention, choices.depth, tokens))
+    most = retention.budget if isinstance(retention, Retention) else retention.held
+    return tokens if most is None else min(tokens, most)
 
-    Its last piece has spare room. An earlier piece keeps the room that was too small for a step, and the first one
-    the entries that it has lost, until that is over twice the piece's own spare room.
-    """
 
-    def spare(count: int) -> int:
-        return spare_for(count, tokens_per_entry, layer_index)
+def _by_place(choices: Choices, resident: int, placed: int) -> Bytes:
+    if choices.placement and choices.placement.on_disk:
+        return Bytes(memory=resident, disk=placed)
+    return Bytes(memory=resident + placed, disk=0)
 
-    short = max(_SHORT_TOKENS // tokens_per_entry, 1)
-    earlier_pieces = min(entries // (short + 1), MAX_PIECES - 1) if grows else 0
-    lost = 2 * spare(entries) if loses_oldest else 0
-    # Room is sized before the oldest entries go, for a step that may be as long as the chain.
-    room = spare(2 * entries + lost) if loses_oldest else spare(entries)
-    tolerated = 2 * (spare(entries) + earlier_pieces * spare(short))
-    return entries + room + min(lost + earlier_pieces * room, tolerated)
+
+def _token_bytes(layer: Layer) -> int:
+    return layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize
+
+
+def _summary_bytes(selection: Selection, layer: Layer) -> int:
+    block_of_one_head = torch.ones(1, 1, 1, selection.block_tokens, layer.key_dim, dtype=layer.dtype)
+    return layer.heads * sum(x.nbytes for x in selection.summarize(block_of_one_head).values())
 
 
 def _block_bytes(codec: Codec, choices: Choices) -> int:
-    layer, total = choices.layer, 0
-    for site in (
-        site_of(choices, "keys", layer.key_dim, layer.dtype),
-        site_of(choices, "values", layer.value_dim, layer.dtype),
-    ):
+    layer = choices.layer
+    keys = site_of(choices, "keys", layer.key_dim, layer.dtype)
+    values = site_of(choices, "values", layer.value_dim, layer.dtype)
+    total = 0
+    for site in (keys, values):
         block = torch.ones(1, layer.heads, 1, codec.block_tokens, site.width, dtype=site.dtype)
-        total += sum(part.nbytes for part in encode(codec, block, site).values())
+        total += sum(x.nbytes for x in encode(codec, block, site).values())
     return total

@@ -11,14 +11,16 @@ from torch import Tensor
 from .._policy import Codec, Retention, Window
 from .._rotation import Rotation
 from .coding import sealing
-from .entries import KEYS, Entries, count_of, take
+from .entries import KEYS, Entries, count_of, take, with_axes_of
 from .padding import Padding
 
 
 def first_count(codec: Codec | None, retention: Window | Retention) -> int:
     """How many of each row's first real tokens are kept aside."""
     sealer = sealing(codec)
-    return max(sealer.exact_first if sealer else 0, retention.sinks if isinstance(retention, Window) else 0)
+    exact_first = sealer.exact_first if sealer else 0
+    sinks = retention.sinks if isinstance(retention, Window) else 0
+    return max(exact_first, sinks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,27 +31,27 @@ class FirstTokens:
     end: int
     """No first token, and no padding, lies at this position or later."""
     tokens: Entries | None = None
-    """`[batch, heads, count, dim]`. Those that have not come yet are zeros."""
+    """`[batch, heads, count, dim]`. Those that have not come yet are zeros. None before the first update."""
 
     @classmethod
     def under(cls, padding: Padding, count: int, device: torch.device, tokens: Entries | None) -> "FirstTokens":
-        return cls(
-            count=count, positions=padding.first_positions(count, device), end=padding.end + count, tokens=tokens
-        )
+        """Where the first `count` real tokens of each row lie under this padding."""
+        positions = padding.first_positions(count, device)
+        return cls(count=count, positions=positions, end=padding.end + count, tokens=tokens)
 
     def after_update(self, tokens: Entries, seen: int) -> "FirstTokens":
-        """With those of them that are among `tokens`, which follow `seen` earlier ones."""
+        """Having copied the first tokens that are among the new `tokens`, which follow `seen` earlier ones."""
         if seen:
             return self.with_tokens(tokens, self.positions - seen)
-        if self.end == self.count <= count_of(tokens):  # with no padding, they are simply the first columns
-            dense = torch.contiguous_format
-            return replace(
-                self, tokens={name: x[:, :, : self.count].clone(memory_format=dense) for name, x in tokens.items()}
-            )
-        return self.with_tokens(tokens, self.positions)
+        has_padding = self.end > self.count
+        if has_padding or count_of(tokens) < self.count:
+            return self.with_tokens(tokens, self.positions)
+        leftmost = {name: x[:, :, : self.count] for name, x in tokens.items()}
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in leftmost.items()}
+        return replace(self, tokens=copies)
 
     def with_tokens(self, tokens: Entries, columns: Tensor) -> "FirstTokens":
-        """With those of them that are among `tokens`, at these `columns`, taken from there."""
+        """Having copied each first token from its column of `tokens`. One whose column is out of range stays."""
         nearest = columns.clamp(0, count_of(tokens) - 1)
         is_elsewhere = (nearest != columns).unsqueeze(-1)
         noted = {}
@@ -64,7 +66,8 @@ class FirstTokens:
     def moved_to(self, positions: Tensor, rotation: Rotation) -> "FirstTokens":
         """With keys as the model would have rotated them at these positions."""
         assert self.tokens is not None
-        return replace(self, tokens=self.tokens | {KEYS: rotation.shift(self.tokens[KEYS], positions - self.positions)})
+        keys = rotation.shift(self.tokens[KEYS], positions - self.positions)
+        return replace(self, tokens=self.tokens | {KEYS: keys})
 
 
 def columns_among(first: FirstTokens, positions: Tensor) -> Tensor:
@@ -73,11 +76,10 @@ def columns_among(first: FirstTokens, positions: Tensor) -> Tensor:
     return torch.where(matches.any(3), matches.to(torch.uint8).argmax(3), -1)
 
 
-def overlaid(pieces: list[Tensor], first: Tensor, columns: Tensor) -> Tensor:
-    """Join `pieces` along their tokens, and put each of `first` in its column, if that is in range."""
-    # Those that are out of range go to one spare column, which spares the device a round trip to ask.
-    joined = torch.cat([*pieces, first[:, :, :1]], 2)
+def overlaid(runs: list[Tensor], first: Tensor, columns: Tensor) -> Tensor:
+    """Join `runs` along their tokens, and put each of `first` in its column, if that is in range."""
+    # Those that are out of range go to one spare column. To leave them out, the host would have to wait for the device.
+    joined = torch.cat([*runs, first[:, :, :1]], 2)
     spare = joined.shape[2] - 1
     columns = torch.where(columns < 0, spare, columns.clamp_max(spare))
-    columns = columns.view(*columns.shape, *[1] * (first.ndim - 3))
-    return joined.scatter_(2, columns.expand_as(first), first)[:, :, :spare]
+    return joined.scatter_(2, with_axes_of(columns, first).expand_as(first), first)[:, :, :spare]

@@ -1,4 +1,8 @@
-"""The tokens of a layer together with their positions: which are held, and where each row begins."""
+"""The tokens of a layer together with their positions: which are held, and where each row begins.
+
+The engine appends to the store and calls `note_appended`, takes a snapshot for attention, and calls `settle`.
+`_eviction/` and `_selection/` each have a subclass.
+"""
 
 import copy
 from dataclasses import replace
@@ -45,20 +49,25 @@ class History:
     """
 
     def __init__(self, like: Entries, choices: Choices) -> None:
-        layer, codec, retention = choices[:3]
-        self._layer, self._codec, self._retention = layer, codec, retention
+        self._layer = choices.layer
+        self._codec = choices.codec
+        self._retention = choices.retention
         self._device = like[KEYS].device
-        self._first_count = first_count(codec, retention)
-        self.store = Store(like[KEYS], like[VALUES], choices)
-        self.keeper = keeper_for(retention)
+        self._first_count = first_count(choices.codec, choices.retention)
+        self.store = Store(like, choices)
+        self.keeper = keeper_for(choices.retention)
         self.seen = 0
         self.first: FirstTokens | None = None
-        self.numbering = Numbering() if self.store.codec and self.store.codec.needs_positions else None
+        self.numbering: Numbering | None = None
+        if self.store.codec and self.store.codec.needs_positions:
+            self.numbering = Numbering()
         self._set_padding(Padding())
 
     @property
     def held(self) -> int:
-        return self.keeper.held(self.seen, self.store.length) if self.keeper.evicts else self.seen
+        if self.keeper.evicts:
+            return self.keeper.held(self.seen, self.store.length)
+        return self.seen
 
     @property
     def has_evicted(self) -> bool:
@@ -66,11 +75,10 @@ class History:
 
     @property
     def awaits_queries(self) -> bool:
-        """Whether it must learn what attention asks, before it can settle."""
+        """Whether it needs the queries of the latest tokens before it can settle."""
         return False
 
-    def can_return_to(self, length: int) -> bool:
-        return self.keeper.can_return_to(length, self.seen, self.store.length)
+    # A step
 
     def note_appended(self, tokens: Entries, count: int, marks: Marks) -> None:
         """Give positions to the `count` tokens that the store has just got."""
@@ -88,12 +96,17 @@ class History:
     ) -> Snapshot:
         """The latest `length` stored tokens. `exact` are the exact pieces, if they are on the device already.
 
-        Without `fetch`, offloaded pieces stay where they lie until they are decoded.
+        Without `with_sinks`, the columns of the sinks show the tokens that are stored there. Without `fetch`, offloaded
+        pieces stay where they lie until they are decoded.
         """
         store, keeper = self.store, self.keeper
-        pieces_of = Chain.on_device if fetch else Chain.in_place
-        exact = exact or pieces_of(store.exact) or [Piece.around(store.exact.read())]
-        sealed, skip = [], 0
+        pieces_of = Chain.on_device if fetch else Chain.as_stored
+        if not exact:
+            exact = pieces_of(store.exact)
+        if not exact:
+            exact = [Piece.around(store.exact.empty)]
+        sealed = []
+        skip = 0
         if length > store.exact.length:
             passed, skip = divmod(store.length - length, store.block_tokens)
             sealed = pieces_of(store.sealed)
@@ -122,7 +135,7 @@ class History:
         )
 
     def snapshot_for_step(self, length: int, exact: list[Piece]) -> Snapshot:
-        """What the queries of an update see."""
+        """What the queries of an update see: a window that repositions its sinks has them rotated."""
         snapshot = self.snapshot(length, exact)
         if snapshot.has_sinks and isinstance(self._retention, Window) and self._retention.reposition:
             assert self.first and snapshot.first_columns is not None and self._layer.rotation
@@ -135,15 +148,50 @@ class History:
         try:
             if keeper.evicts:
                 keeper.evict_before_sealing(store, self.seen, self._score)
-            if store.codec and (blocks := sealable_blocks(store.codec, store.exact.length)):
-                self._seal(blocks)
+            if store.codec:
+                blocks = sealable_blocks(store.codec, store.exact.length)
+                if blocks:
+                    self._seal(blocks)
             if keeper.evicts:
                 keeper.evict_after_sealing(store, self.seen, self._score)
         except KVPluginsError as error:
             raise UnfinishedError(*error.args) from error
 
+    def _score(self, rule: Retention, positions: Tensor) -> Tensor:
+        """What a keeper calls to score the stored tokens."""
+        stored = self.snapshot(positions.shape[2]).tokens()
+        return score_tokens(rule, self._layer, stored[KEYS], stored[VALUES], self.padding.ranks(positions.long()))
+
+    def _seal(self, blocks: int) -> None:
+        """Neither padding nor first tokens may shape an encoding.
+
+        `_origins` says so in any case. The other branches say the same with fewer GPU launches.
+        """
+        store = self.store
+        count = blocks * store.block_tokens
+        start = self.seen - store.exact.length
+        all_usable_from = self.first.end if self.first else self.padding.end
+        if self.keeper.chosen or self.numbering:
+            positions = self._positions(store.exact.length)[..., :count]
+            store.seal(blocks, self._origins(positions, earliest=0 if self.keeper.chosen else start))
+        elif start >= all_usable_from:
+            store.seal(blocks, Origins())
+        elif self.padding.real is None:
+            store.seal(blocks, Origins(), unusable=self._first_count - start)
+        else:
+            usable = self.padding.between(start, start + count)
+            if self.first:
+                positions = torch.arange(start, start + count, device=self._device)
+                usable = usable & (positions > self.first.positions[..., -1:])
+            store.seal(blocks, Origins(usable))
+
+    # Going back and editing
+
+    def can_return_to(self, length: int) -> bool:
+        return self.keeper.can_return_to(length, self.seen, self.store.length)
+
     def take_back(self, tokens: int, was_recorded: bool) -> None:
-        """Remove the latest tokens, but not all."""
+        """Remove the latest tokens, but not all. `was_recorded` says that they came while the cache was recording."""
         store = self.store
         if tokens <= store.exact.length:
             store.exact.drop(back=tokens)
@@ -162,8 +210,9 @@ class History:
     def overwrite(self, tokens: Entries) -> None:
         """Give the held tokens other numbers. A lent tensor that is among them stays the storage."""
         store = self.store
-        held, before = self.snapshot(self.held), self.snapshot(store.length, with_sinks=False).tokens()
-        passed = store.length - self.held
+        held = self.snapshot(self.held)
+        before = self.snapshot(store.length, with_sinks=False).tokens()
+        passed = store.length - self.held  # by a window, though they are still stored
         after = {name: torch.cat([before[name][:, :, :passed], x], 2) for name, x in tokens.items()}
         if store.exact.is_lent:
             views = {name: before[name] for name, x in held.tokens().items() if _is_same(tokens[name], x)}
@@ -183,7 +232,9 @@ class History:
             if piece.length == piece.buffer.capacity and piece.rows is None and not piece.buffer.is_shared:
                 exact.lend(piece.buffer.tensors)  # as in a stock layer, a hook on them sees the last pass too
                 return
-        exact.lend()
+        with torch.inference_mode(False), torch.set_grad_enabled(exact.in_graph):  # looking must not cut the graph
+            copies = exact.copy()
+        exact.lend(copies)
 
     def real_tokens(self) -> Tensor | None:
         """Boolean `[batch, held tokens]`: False for padding, in any head. None if there never was any."""
@@ -193,6 +244,8 @@ class History:
         if positions is None:
             positions = self._positions(self.held)
         return (self.padding.ranks(positions) >= 0).all(1)
+
+    # Rows, copies and files
 
     def select(self, rows: Tensor) -> None:
         self.store.select(rows.tolist())
@@ -205,12 +258,13 @@ class History:
     def fork(self) -> Self:
         """An independent history that shares the stored tokens, outside any autograd graph."""
         twin = copy.copy(self)
-        twin.store, twin.keeper = self.store.fork(), copy.copy(self.keeper)
+        twin.store = self.store.fork()
+        twin.keeper = copy.copy(self.keeper)
         twin._set_first_tokens({name: x.detach() for name, x in self._first_tokens.items()})
         return twin
 
     def record(self) -> layer_format.Record:
-        """Copies, since forks may share the storage."""
+        """All that a file stores. Its tensors are copies, since forks may share the storage."""
         return layer_format.Record(
             seen=self.seen,
             evicted_at=self.keeper.evicted_at,
@@ -246,17 +300,28 @@ class History:
         self._set_first_tokens({name: x.clone() for name, x in record.first.items()})
 
     def allocations(self, on_disk: bool) -> list[Tensor]:
+        """The tensors that it keeps alive on disk, or those in memory."""
         found = [x for buffer in self.store.buffers() if buffer.on_disk == on_disk for x in buffer.tensors.values()]
         if on_disk:
             return found
-        chosen = self.keeper.chosen
-        small = [self.padding.real, chosen.listed if chosen else None, self.first.positions if self.first else None]
-        small.append(self.numbering.shifts if self.numbering else None)
-        return [*found, *self._first_tokens.values(), *(x for x in small if x is not None)]
+        found += self._first_tokens.values()
+        if self.padding.real is not None:
+            found.append(self.padding.real)
+        if self.keeper.chosen:
+            found.append(self.keeper.chosen.listed)
+        if self.first:
+            found.append(self.first.positions)
+        if self.numbering and self.numbering.shifts is not None:
+            found.append(self.numbering.shifts)
+        return found
+
+    # First tokens, padding and positions
 
     @property
     def _first_tokens(self) -> Entries:
-        return self.first.tokens if self.first and self.first.tokens else {}
+        if self.first and self.first.tokens:
+            return self.first.tokens
+        return {}
 
     def _set_first_tokens(self, tokens: Entries) -> None:
         if self.first and tokens:
@@ -265,48 +330,32 @@ class History:
     def _set_padding(self, padding: Padding) -> None:
         self.padding = padding
         if self._first_count:
-            self.first = FirstTokens.under(padding, self._first_count, self._device, self._first_tokens or None)
-
-    def _score(self, rule: Retention, positions: Tensor) -> Tensor:
-        stored = self.snapshot(positions.shape[2]).tokens()
-        return score_tokens(rule, self._layer, stored[KEYS], stored[VALUES], self.padding.ranks(positions.long()))
-
-    def _seal(self, blocks: int) -> None:
-        """Neither padding nor first tokens may shape an encoding. The plainer the case, the fewer launches say so."""
-        store, count = self.store, blocks * self.store.block_tokens
-        start = self.seen - store.exact.length
-        if self.keeper.chosen or self.numbering:
-            positions = self._positions(store.exact.length)[..., :count]
-            store.seal(blocks, self._origins(positions, earliest=0 if self.keeper.chosen else start))
-        elif start >= (self.first.end if self.first else self.padding.end):
-            store.seal(blocks, Origins())
-        elif self.padding.real is None:
-            store.seal(blocks, Origins(), unusable=self._first_count - start)
-        else:
-            usable = self.padding.between(start, start + count)
-            if self.first:
-                positions = torch.arange(start, start + count, device=self._device)
-                usable = usable & (positions > self.first.positions[..., -1:])
-            store.seal(blocks, Origins(usable))
+            tokens = self.first.tokens if self.first else None
+            self.first = FirstTokens.under(padding, self._first_count, self._device, tokens)
 
     def _positions(self, count: int) -> Tensor:
         """`[batch or 1, heads or 1, count]`: those of the latest stored tokens."""
-        if (chosen := self.keeper.positions) is not None:
+        chosen = self.keeper.positions
+        if chosen is not None:
             return chosen.narrow(2, chosen.shape[2] - count, count).long()
         return torch.arange(self.seen - count, self.seen, device=self._device).view(1, 1, -1)
 
     def _origins(self, positions: Tensor, earliest: int = 0) -> Origins:
-        """Of the tokens at these positions, none of which lies before `earliest`."""
-        ranks, given = self.padding.ranks(positions), None
+        """What the encoder must know of the tokens at these positions, none of which lies before `earliest`."""
+        ranks = self.padding.ranks(positions)
+        position_ids = None
         if self.numbering:
             if not self.numbering.can_stay_pending(self.seen):
                 self.numbering = self.numbering.settled(self.padding)
-            given = self.numbering.of(positions, ranks, earliest)
-        return Origins(ranks >= self._first_count, given)
+            position_ids = self.numbering.of(positions, ranks, earliest)
+        return Origins(usable=ranks >= self._first_count, positions=position_ids)
 
 
 def _is_same(x: Tensor, stored: Tensor) -> bool:
-    return x is stored or (x.is_set_to(stored) and not (x.requires_grad or stored.requires_grad))
+    """Whether they are one tensor, or one view of the same memory with no gradients to tell them apart."""
+    if x is stored:
+        return True
+    return x.is_set_to(stored) and not (x.requires_grad or stored.requires_grad)
 
 
 def _clone(x: Tensor | None) -> Tensor | None:

@@ -1,4 +1,10 @@
-"""The ways of choosing which tokens stay: all of them, a window, or the best by a score."""
+"""A *keeper* carries out a layer's retention: it says which stored tokens are held, and drops the others.
+
+KeepAll     a `Window` without a size
+KeepWindow  a `Window` with one
+KeepBest    a `Retention` that is no `Score`; it scores at each step that is over the budget
+KeepChosen  a `Score`; `_eviction/` chooses, and the keeper only knows the positions
+"""
 
 from collections.abc import Callable
 
@@ -45,7 +51,7 @@ class KeepAll:
         return True
 
     def first_columns(self, first: FirstTokens, seen: int, length: int, has_sinks: bool) -> Tensor | None:
-        """Where the first tokens are among the latest `length` stored ones. None if they are surely not."""
+        """The columns of the first tokens among the latest `length` stored ones. None if none can be in range."""
         offset = seen - length
         if not offset:
             return first.positions
@@ -80,7 +86,8 @@ class KeepWindow(KeepAll):
     evicts = True
 
     def __init__(self, window: Window) -> None:
-        self._window, self.sinks = window, window.sinks
+        self._window = window
+        self.sinks = window.sinks
 
     def held(self, seen: int, stored: int) -> int:
         return seen - self._window.start(seen)
@@ -93,13 +100,16 @@ class KeepWindow(KeepAll):
             return super().first_columns(first, seen, length, has_sinks)
         columns = first.positions - (seen - length)
         ranks = torch.arange(first.count, device=columns.device)
-        return torch.where(ranks < self.sinks, columns.maximum(ranks), columns.masked_fill(columns < self.sinks, -1))
+        as_sinks = columns.maximum(ranks)  # sink i moves left with the window, and stops in column i
+        as_others = columns.masked_fill(columns < self.sinks, -1)  # any other first token is gone once it is there
+        return torch.where(ranks < self.sinks, as_sinks, as_others)
 
     def left_to_seal(self, store: Store, exact_tokens: int) -> int:
         return self.held(exact_tokens, exact_tokens)
 
     def evict_before_sealing(self, store: Store, seen: int, score: Scorer) -> None:
-        if passed := store.length - self.held(seen, store.length):
+        passed = store.length - self.held(seen, store.length)
+        if passed:
             store.drop_oldest(passed)
 
 
@@ -121,7 +131,8 @@ class _ByPosition(KeepAll):
 
     def restore(self, positions: Tensor | None, evicted_at: int) -> None:
         if positions is not None:
-            self.chosen, self.evicted_at = Chosen(positions.to(torch.int32, copy=True)), evicted_at
+            self.chosen = Chosen(positions.to(torch.int32, copy=True))
+            self.evicted_at = evicted_at
 
     def appended(self, seen: int, keys: Tensor) -> None:
         if self.chosen:
@@ -140,7 +151,8 @@ class _ByPosition(KeepAll):
 class KeepChosen(_ByPosition):
     """The tokens stay that a `ScoredHistory` has chosen. From its first choice on, padding counts as holes."""
 
-    def chose(self, positions: Tensor, seen: int) -> None:
+    def note_eviction(self, positions: Tensor, seen: int) -> None:
+        """The store now has the tokens at these positions, of `seen`."""
         self.restore(positions, seen)
 
     def restore(self, positions: Tensor | None, evicted_at: int) -> None:
@@ -148,10 +160,11 @@ class KeepChosen(_ByPosition):
         self.has_holes = positions is not None and bool((positions < 0).any())
 
     def make_holes_of(self, padding: Tensor) -> None:
-        """Of those of the latest tokens that a boolean `[batch, tokens]` marks."""
-        if (positions := self.positions) is not None:
+        """Turn new padding into holes. `padding` is a boolean `[batch, latest tokens]`."""
+        positions = self.positions
+        if positions is not None:
             padding = torch.nn.functional.pad(padding, (positions.shape[2] - padding.shape[1], 0))
-            self.chose(positions.masked_fill(padding.unsqueeze(1).to(positions.device), -1), self.evicted_at)
+            self.restore(positions.masked_fill(padding.unsqueeze(1).to(positions.device), -1), self.evicted_at)
 
 
 class KeepBest(_ByPosition):
@@ -161,8 +174,9 @@ class KeepBest(_ByPosition):
         self._rule = rule
 
     def appended(self, seen: int, keys: Tensor) -> None:
-        earlier = self.chosen or Chosen(keys.new_empty((*keys.shape[:2], 0), dtype=torch.int32))
-        self.chosen = Chosen(earlier.extended(seen, keys.shape[2]).positions())
+        if self.chosen is None:
+            self.chosen = Chosen(keys.new_empty((*keys.shape[:2], 0), dtype=torch.int32))
+        self.chosen = Chosen(self.chosen.extended(seen, keys.shape[2]).positions())
 
     def left_to_seal(self, store: Store, exact_tokens: int) -> int:
         return exact_tokens if store.blocks else min(exact_tokens, self._rule.budget)
@@ -182,13 +196,14 @@ class KeepBest(_ByPosition):
                 kept = best(scores, self._rule.budget)
                 store.keep_tokens(kept)
                 positions = take(positions, kept)
-            self.chosen, self.evicted_at = Chosen(positions), seen
+            self.chosen = Chosen(positions)
+            self.evicted_at = seen
 
     def _evict_blocks(self, store: Store, scores: Tensor, positions: Tensor) -> Tensor:
         """Drop the blocks with the worst mean score. Return the positions that stay."""
         size = store.block_tokens
         sealed = store.blocks * size
-        count = max(store.blocks + (self._rule.budget - store.length) // size, 0)
+        count = max((self._rule.budget - store.exact.length) // size, 0)
         kept = best(block_means(scores[..., :sealed].unflatten(2, (-1, size))), count)
         store.keep_blocks(kept)
         in_blocks = take(positions[..., :sealed].unflatten(2, (-1, size)), kept).flatten(2)
@@ -200,4 +215,6 @@ def keeper_for(retention: Window | Retention) -> KeepAll:
         return KeepChosen()
     if isinstance(retention, Retention):
         return KeepBest(retention)
-    return KeepAll() if retention.size is None else KeepWindow(retention)
+    if retention.size is not None:
+        return KeepWindow(retention)
+    return KeepAll()

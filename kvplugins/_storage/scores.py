@@ -1,4 +1,4 @@
-"""Turns a retention rule's scores into the entries that stay."""
+"""Calls a retention's `score` and checks the result. Scores are `[batch, heads, tokens]`."""
 
 import torch
 from torch import Tensor
@@ -10,14 +10,14 @@ from .._view import View
 
 
 def score_tokens(retention: Retention, layer: Layer, keys: Tensor, values: Tensor, ranks: Tensor) -> Tensor:
-    """`[batch, heads, tokens]`: finite for real tokens, and minus infinity for padding, whose rank is -1."""
+    """As `scores_of`, for a retention that is no `Score`, and so sees only the tokens and their ranks."""
     padding = ranks < 0
     keys, values = (x.detach().masked_fill(padding.unsqueeze(-1), 0) for x in (keys, values))
     return scores_of(retention, View(keys=keys, values=values, positions=ranks, layer=layer))
 
 
 def scores_of(retention: Retention, view: View) -> Tensor:
-    """The same, for a view that is made."""
+    """Finite for real tokens, and minus infinity for padding."""
     padding = view.positions < 0
     scores = retention.score(view)
     rows, heads, tokens = padding.shape

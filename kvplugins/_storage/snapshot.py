@@ -1,7 +1,9 @@
-"""What a layer holds at one moment, still encoded. Later changes of the layer do not reach it."""
+"""What a layer holds at one moment, still encoded: attention reads this.
+
+It refers to pieces, which never change, so the layer can seal and evict before attention has run.
+"""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,12 +12,10 @@ from .._policy import Codec
 from . import coding
 from .chosen import Chosen
 from .encoder import Sites
-from .entries import KEYS, VALUES, Entries, of_role, with_rows
+from .entries import KEYS, TOKENS_OF, VALUES, Entries, Role, of_role, with_rows
 from .first import FirstTokens, overlaid
 from .padding import Padding
 from .piece import Piece
-
-Role = Literal["keys", "values"]
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Snapshot:
     chosen: Chosen | None
     """Under a score or a selection, the position of each column."""
     has_holes: bool
-    """Whether any of those may be -1, for a column that no query may see. All padding is such then."""
+    """Whether any of those may be -1, for a column that no query may see. All padding is -1 then too."""
     padding: Padding
     _decoded: dict[Role, Tensor] = field(default_factory=dict, init=False)
 
@@ -51,7 +51,9 @@ class Snapshot:
     @property
     def first_tokens(self) -> Entries | None:
         """Those that go in `first_columns`."""
-        return None if self.first_columns is None or self.first is None else self.first.tokens
+        if self.first_columns is None or self.first is None:
+            return None
+        return self.first.tokens
 
     def decoded(self, role: Role) -> Tensor:
         """One plain `[batch, heads, length, dim]`. It is a view of the storage if that is one exact piece."""
@@ -82,15 +84,17 @@ class Snapshot:
         return self.length < self.seen and coding.sealing(self.codec) is not None
 
     def _decode(self, role: Role) -> Tensor:
-        runs, heads, name = [], self.sites.heads, f"{role}.tokens"
-        for piece in map(Piece.fetched, self.sealed):
+        name = TOKENS_OF[role]
+        runs = []
+        for piece in self.sealed:
             assert self.codec is not None
-            tokens = coding.decode(self.codec, of_role(role, piece.stored), getattr(self.sites, role), heads)
+            blocks = of_role(role, piece.fetched(role).stored)
+            tokens = coding.decode(self.codec, blocks, getattr(self.sites, role), self.sites.heads)
             runs.append(with_rows(tokens, piece.rows))
         if self.skip:
             runs[0] = runs[0][:, :, self.skip :]
-        for piece in map(Piece.fetched, self.exact):
-            runs.append(with_rows(piece.stored[name], piece.rows))
+        for piece in self.exact:
+            runs.append(with_rows(piece.fetched(role).stored[name], piece.rows))
         if first := self.first_tokens:
             assert self.first_columns is not None
             return overlaid(runs, first[name], self.first_columns)

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,29 +19,28 @@ from .piece import without
 
 
 class Store:
-    """`codec` is one that seals, or None. With one, only the blocks are placed, since the exact tokens are few."""
+    """It starts empty, for tokens of the shapes, dtypes and device of `like`."""
 
-    def __init__(self, keys: Tensor, values: Tensor, choices: Choices) -> None:
-        layer, codec, placement = choices.layer, coding.sealing(choices.codec), choices.placement
-        self.codec, self.heads = codec, keys.shape[1]
-        self.block_tokens = codec.block_tokens if codec else 1
+    def __init__(self, like: Entries, choices: Choices) -> None:
+        keys, values = like[KEYS], like[VALUES]
+        self.codec = coding.sealing(choices.codec)
+        """None if nothing is ever sealed."""
+        self.heads = keys.shape[1]
+        self.block_tokens = self.codec.block_tokens if self.codec else 1
         self.sites = Sites(
-            coding.site_of(choices, "keys", keys.shape[3], keys.dtype),
-            coding.site_of(choices, "values", values.shape[3], values.dtype),
-            self.heads,
-        )
-        tokens = {KEYS: keys, VALUES: values}
-        self.exact = Chain(
-            tokens, Home(device=keys.device, placement=None if codec else placement, layer_index=layer.index)
+            keys=coding.site_of(choices, "keys", keys.shape[3], keys.dtype),
+            values=coding.site_of(choices, "values", values.shape[3], values.dtype),
+            heads=self.heads,
         )
         self._needs_slabs: bool | None = None
-        block = tokens
-        if codec:  # one block of ones shows the shapes that the codec makes
-            block = self._encoder.encode(_ones_like(tokens, self.block_tokens), Origins())
-        home = Home(
-            device=keys.device, placement=placement, layer_index=layer.index, tokens_per_entry=self.block_tokens
-        )
-        self.sealed = Chain(block, home)
+        home = Home(device=keys.device, placement=choices.placement, layer_index=choices.layer.index)
+        if self.codec:
+            self.exact = Chain(like, replace(home, placement=None))  # they are few, so only the blocks are placed
+            block = self._encoder.encode(_ones_like(like, self.block_tokens), Origins())  # it shows the shapes
+            self.sealed = Chain(block, replace(home, tokens_per_entry=self.block_tokens))
+        else:
+            self.exact = Chain(like, home)
+            self.sealed = Chain(like, home)  # it stays empty
 
     @property
     def blocks(self) -> int:
@@ -68,7 +68,7 @@ class Store:
         self.exact.select(rows)
 
     def seal(self, count: int, origins: Origins, unusable: int = 0) -> None:
-        """Encode the oldest `count` blocks of exact tokens, with which `origins` start. See `Encoder.slabs`."""
+        """Turn the oldest exact tokens into `count` blocks. `Encoder.slabs` explains `origins` and `unusable`."""
         if self.exact.in_graph:
             self._warn_about_gradients()
         size = self.block_tokens
@@ -85,7 +85,8 @@ class Store:
         blocks = min(tokens // self.block_tokens, self.blocks)
         if blocks:
             self.sealed.drop(front=blocks)
-        if not self.blocks and (rest := tokens - blocks * self.block_tokens):
+        rest = tokens - blocks * self.block_tokens
+        if rest and not self.blocks:
             self.exact.drop(front=rest)
 
     def cut(self, blocks: int, survivors: Entries) -> None:
@@ -103,18 +104,14 @@ class Store:
 
     def overwrite(self, before: Entries, after: Entries, origins: Origins) -> None:
         """Hold `after` in place of all the stored tokens, which decode to `before`. Equal blocks keep their codes."""
-        if sealed := self.blocks * self.block_tokens:
+        sealed = self.blocks * self.block_tokens
+        if sealed:
             if tracks_gradients(after):
                 self._warn_about_gradients()
-            oldest = {name: x[:, :, :sealed] for name, x in after.items()}
-            fresh = self._encoder.encode(oldest, origins.narrowed(0, sealed))
-            kept = {}
-            for name, old in self.sealed.read().items():
-                tokens = KEYS if name.startswith("keys.") else VALUES
-                differs = after[tokens][:, :, :sealed] != before[tokens][:, :, :sealed]
-                is_changed = its_heads(self._encoder.in_blocks(differs).any(4).any(3), name, old)
-                kept[name] = fresh[name].where(is_changed.view(*is_changed.shape, *[1] * (old.ndim - 3)), old)
-            self.sealed.replace(kept)
+            was = {name: x[:, :, :sealed] for name, x in before.items()}
+            now = {name: x[:, :, :sealed] for name, x in after.items()}
+            fresh = self._encoder.encode(now, origins.narrowed(0, sealed))
+            self.sealed.replace(coding.fresh_where_changed(self.sealed.read(), fresh, was, now, self.block_tokens))
         self.exact.replace({name: x[:, :, sealed:] for name, x in after.items()})
 
     def _warn_about_gradients(self) -> None:
@@ -134,7 +131,10 @@ class Store:
 def _ones_like(tokens: Entries, count: int) -> Entries:
     """So many tokens of ones. Keys and values of one dtype share them, which saves a launch."""
     widest = max(tokens.values(), key=lambda x: x.shape[3])
-    ones, rows = widest.new_ones(widest.shape[:2].numel() * count * widest.shape[3]), (*widest.shape[:2], count)
-    return {
-        name: ones[: math.prod(rows) * x.shape[3]].view(*rows, x.shape[3]).to(x.dtype) for name, x in tokens.items()
-    }
+    rows, heads, _, most_dim = widest.shape
+    ones = widest.new_ones(rows * heads * count * most_dim)
+    found = {}
+    for name, x in tokens.items():
+        shape = (rows, heads, count, x.shape[3])
+        found[name] = ones[: math.prod(shape)].view(shape).to(x.dtype)
+    return found

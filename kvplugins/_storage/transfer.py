@@ -77,7 +77,9 @@ class _Prefetch:
     _is_unclaimed = False
 
     def __init__(self, source: Tensor, device: torch.device, written: torch.cuda.Event | None) -> None:
-        self._device, self._owner, self._side = device, torch.cuda.current_stream(device), _side_streams.of(device)
+        self._device = device
+        self._owner = torch.cuda.current_stream(device)
+        self._side = _side_streams.of(device)
         source = _as_stored(source)
         with torch.inference_mode(False):  # a later call may use it, in any mode
             self._target = torch.empty(source.shape, dtype=source.dtype, device=device)
@@ -118,6 +120,7 @@ _side_streams = _SideStreams()
 
 
 def _as_stored(x: Tensor) -> Tensor:
+    """A view with the axes in the order of the buffer's memory: `[entries, rows, heads, ...]`."""
     return x.movedim(2, 0)
 
 

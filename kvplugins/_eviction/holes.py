@@ -7,17 +7,18 @@ from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """New columns, `[batch, heads, columns]`."""
+    """What the columns of a layer become. Both tensors are `[batch, heads, new columns]`."""
 
     sources: Tensor
     """The old column of each. A hole repeats its head's first."""
     is_filled: Tensor
+    """False for a hole."""
 
     def of_tokens(self, block_tokens: int, tail: range) -> "Layout":
         """Given that of blocks, the layout of their tokens and of the columns `tail`, which all stay."""
-        outer, device = self.sources.shape[:2], self.sources.device
+        device = self.sources.device
         in_blocks = (self.sources.unsqueeze(3) * block_tokens + torch.arange(block_tokens, device=device)).flatten(2)
-        in_tail = torch.arange(tail.start, tail.stop, device=device).expand(*outer, -1)
+        in_tail = torch.arange(tail.start, tail.stop, device=device).expand(*self.sources.shape[:2], -1)
         is_filled = self.is_filled.repeat_interleave(block_tokens, 2)
         return Layout(
             torch.cat([in_blocks, in_tail], 2), torch.nn.functional.pad(is_filled, (0, len(tail)), value=True)
@@ -25,14 +26,14 @@ class Layout(NamedTuple):
 
 
 def right_aligned(stays: Tensor) -> Layout:
-    """The entries of a boolean `[batch, heads, entries]`, in order, with the holes on the left."""
+    """The entries that a boolean `[batch, heads, entries]` marks, in order, with the holes on the left."""
     counts = stays.sum(2, keepdim=True)
     from_end = torch.arange(int(counts.max()), 0, -1, device=stays.device)
     return counted_from_the_end(stays, from_end, from_end <= counts)
 
 
 def counted_from_the_end(stays: Tensor, from_end: Tensor, is_filled: Tensor) -> Layout:
-    """`from_end` is 1 for the last entry that stays, 2 for the one before, and so on."""
-    order = stays.to(torch.uint8).argsort(dim=2, stable=True)
+    """`from_end` names each new column's entry: 1 is the last that stays, 2 the one before, and so on."""
+    order = stays.to(torch.uint8).argsort(dim=2, stable=True)  # those that stay come last
     from_end = from_end.where(is_filled, stays.sum(2, keepdim=True).clamp_min(1))
     return Layout(order.gather(2, stays.shape[2] - from_end), is_filled)
