@@ -1,9 +1,12 @@
-"""Why the policies that were chosen for a layer cannot serve it."""
+"""The planner's checks. Each raises an error that says why the chosen policies cannot serve, and what to use instead.
+
+An `_obstacle_to_...` returns the second half of such a message, or None if there is no obstacle.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 
-from ._architecture import Layer
+from ._architecture import Architecture, Layer
 from ._calibratable import Calibratable
 from ._errors import KVPluginsError
 from ._eviction import declarations
@@ -18,7 +21,8 @@ _HIDDEN_ATTENTION = (
 
 
 def check_tolerance(policy: Policy) -> None:
-    if not (isinstance(tolerance := policy.tolerance, int | float) and 0 <= tolerance < math.inf):
+    tolerance = policy.tolerance
+    if not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise KVPluginsError(
             f"{type(policy).__name__}: tolerance must be a number from 0 up, as an attribute or a @property, "
             f"not {tolerance!r:.80}."
@@ -26,18 +30,21 @@ def check_tolerance(policy: Policy) -> None:
 
 
 def check_layer(plan: LayerPlan, labels: Mapping[str, str]) -> None:
-    """`labels` names the policy that has made each choice."""
+    """`labels` names the policies for the errors: the layer's `retention`, and its `selection` if it has one."""
+
+    def refuse(slot: str, obstacle: str | None) -> None:
+        if obstacle:
+            raise KVPluginsError(f"{labels[slot]} cannot serve layer {plan.layer.index}: {obstacle}")
+
     _check_numbers(plan)
-    retention, layer, obstacle = plan.retention, plan.layer, None
+    retention = plan.retention
     if isinstance(retention, Score):
         declarations.check_options(retention, labels["retention"])
-        obstacle = _obstacle_to_score(plan, retention)
+        refuse("retention", _obstacle_to_score(plan, retention))
     elif isinstance(retention, Window) and retention.reposition:
-        obstacle = _obstacle_to_reposition(layer, retention)
-    if obstacle:
-        raise KVPluginsError(f"{labels['retention']} cannot serve layer {layer.index}: {obstacle}")
-    if plan.selection and (obstacle := _obstacle_to_selection(plan, plan.selection)):
-        raise KVPluginsError(f"{labels['selection']} cannot serve layer {layer.index}: {obstacle}")
+        refuse("retention", _obstacle_to_reposition(plan.layer, retention))
+    if plan.selection:
+        refuse("selection", _obstacle_to_selection(plan, plan.selection))
 
 
 def check_model(plans: Sequence[LayerPlan]) -> None:
@@ -56,21 +63,42 @@ def check_cross_attention(policies: Sequence[Policy], decoder: Sequence[LayerPla
         raise KVPluginsError("cross_attention cannot be compiled, as the decoder's fixed shapes would be. Drop one.")
 
 
+def serves_nothing(label: str, layers: Sequence[Layer], architecture: Architecture) -> KVPluginsError:
+    """The error for a policy that applies to none of the `layers` that it was given."""
+    if not architecture.takes_cache:
+        return KVPluginsError(
+            f"{label} cannot apply: this model takes no cache, and keeps its own state if any. Use 'auto'."
+        )
+    if not layers:
+        return KVPluginsError(f"{label} serves no layer, because layers overrides all of them. Use 'auto' as the spec.")
+    kinds = ", ".join(sorted({layer.kind for layer in layers}))
+    sentences = [f"{label} serves no layer: it does not apply to these {kinds} layers with these options."]
+    if not any(layer.can_evict for layer in layers):
+        sentences.append("They address tokens by place, so none can be evicted.")
+    if not any(layer.can_preallocate for layer in layers):
+        sentences.append("They cannot use fixed-shape buffers.")
+    sentences.append("Use 'auto' or another policy; `kvplugins list` describes them.")
+    return KVPluginsError(" ".join(sentences))
+
+
 def _check_numbers(plan: LayerPlan) -> None:
     codec, retention, layer = plan.codec, plan.retention, plan.layer
-    least: list[tuple[Policy, str, int]] = []
-    if codec and codec.residual is not None:
-        least += [(codec, "block_tokens", 1), (codec, "residual", 0), (codec, "exact_first", 0)]
-    if isinstance(retention, Retention) and not isinstance(retention, Score):
-        least.append((retention, "budget", 1))
     if isinstance(retention, Window) and retention.size is not None:
-        least += [(retention, "size", 1), (retention, "sinks", 0)]
         if retention.sinks and layer.window:
             raise KVPluginsError(f"Layer {layer.index} cannot have sinks: the model's own sliding mask hides them.")
+        _check_at_least(retention, size=1, sinks=0)
+    if codec and codec.residual is not None:
+        _check_at_least(codec, block_tokens=1, residual=0, exact_first=0)
+    if isinstance(retention, Retention) and not isinstance(retention, Score):
+        _check_at_least(retention, budget=1)
     if plan.selection:
-        least += [(plan.selection, "budget", 3), (plan.selection, "block_tokens", 1)]
-    for policy, name, minimum in least:
-        if not isinstance(value := getattr(policy, name, None), int) or value < minimum:
+        _check_at_least(plan.selection, budget=3, block_tokens=1)
+
+
+def _check_at_least(policy: object, **minimums: int) -> None:
+    for name, minimum in minimums.items():
+        value = getattr(policy, name, None)
+        if not isinstance(value, int) or value < minimum:
             raise KVPluginsError(
                 f"{type(policy).__name__}: {name} must be an integer from {minimum} up, not {value!r}."
             )
@@ -97,7 +125,9 @@ def _obstacle_to_reposition(layer: Layer, window: Window) -> str | None:
         return "reposition moves the sinks of a window, and there are none. Add sinks=4, or drop reposition."
     if layer.position_bias:
         return "the model adds a bias by position, which the sinks cannot escape. Drop reposition."
-    return _unknown_rotation("Drop reposition") if layer.rotation is None else None
+    if layer.rotation is None:
+        return _unknown_rotation("Drop reposition")
+    return None
 
 
 def _obstacle_to_selection(plan: LayerPlan, selection: Selection) -> str | None:

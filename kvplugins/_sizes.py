@@ -5,10 +5,12 @@ from fractions import Fraction
 
 from ._errors import KVPluginsError
 
-_SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
-_COUNT = re.compile(
-    r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?|[0-9]{1,3}(?:[,_][0-9]{3}){1,6})\s*([km]?)\s*", re.IGNORECASE | re.ASCII
-)
+_DECIMAL = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"  # 1.5
+_GROUPED = r"[0-9]{1,3}(?:[,_][0-9]{3}){1,6}"  # 32,000
+_FLAGS = re.IGNORECASE | re.ASCII
+_COUNT = re.compile(rf"\s*(?P<number>{_DECIMAL}|{_GROUPED})\s*(?P<prefix>[km]?)\s*", _FLAGS)
+_SIZE = re.compile(rf"\s*(?P<number>{_DECIMAL})\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?(?P<byte>b?)\s*", _FLAGS)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_count(count: object, name: str, most: int, least: int = 1) -> int:
@@ -17,8 +19,10 @@ def parse_count(count: object, name: str, most: int, least: int = 1) -> int:
     `32.000` is refused, since it is 32 in some countries and 32,000 in others.
     """
     if match := _COUNT.fullmatch(str(count)):
-        number = Fraction(re.sub("[,_]", "", match[1])) * 1024 ** ["", "k", "m"].index(match[2].lower())
-        if least <= number <= most and (match[2] or "." not in match[1]):
+        digits, prefix = match["number"], match["prefix"].lower()
+        number = Fraction(re.sub("[,_]", "", digits)) * 1024 ** _POWERS[prefix]
+        is_ambiguous = "." in digits and not prefix
+        if least <= number <= most and not is_ambiguous:
             return int(number)
     raise KVPluginsError(
         f"{name} must be a whole number from {least} to {most:,}, such as 8000 or 32k, not {count!r:.80}."
@@ -32,10 +36,10 @@ def parse_size(size: object, name: str) -> int:
     if isinstance(size, float) and size.is_integer() and size >= 0:
         return int(size)
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
-        number, prefix, binary, byte = match.groups()
+        digits, prefix, binary, byte = match.groups(default="")
         base = 1000 if byte and not binary else 1024
-        count = Fraction(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
-        groups_thousands = len(number.partition(".")[2]) == 3  # as 32.000 may
-        if prefix or (count.denominator == 1 and not groups_thousands):
+        count = Fraction(digits) * base ** _POWERS[prefix.lower()]
+        may_group_thousands = len(digits.partition(".")[2]) == 3  # as in 32.000
+        if prefix or (count.denominator == 1 and not may_group_thousands):
             return int(count)
     raise KVPluginsError(f"{name} must be a number of bytes, or a size such as '512MiB' or '2GB', not {size!r:.80}.")
