@@ -14,7 +14,9 @@ SHIPPED_NAME = f"{_STEM}.safetensors"
 
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "kvplugins")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/.cache")
+    return Path(home, "kvplugins")
 
 
 def cached_name(shape: str, mark: str) -> str:
@@ -30,7 +32,8 @@ def cached_files(shape: str) -> list[Path]:
 def named_file(name: Any) -> Path:
     """The file that a caller names, or the one in a folder."""
     path = paths.checked(name)
-    return path / SHIPPED_NAME if os.path.isdir(path) or os.fsdecode(name).endswith(("/", os.sep)) else path
+    is_folder = os.path.isdir(path) or os.fsdecode(name).endswith(("/", os.sep))
+    return path / SHIPPED_NAME if is_folder else path
 
 
 def shipped_files(model: Any) -> Iterator[Path]:

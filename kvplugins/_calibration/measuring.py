@@ -1,4 +1,7 @@
-"""Calls a policy's `measure` and `conclude`, and holds them to their contract."""
+"""Calls a policy's `measure` and `conclude`, and holds them to their contract.
+
+A calibration belongs to its *author*: the class that defines those methods, which may be a base of the policy.
+"""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -25,9 +28,13 @@ def author_of(policy: type[Calibratable]) -> type[Calibratable]:
 
 
 def _declares(cls: type[Calibratable]) -> bool:
+    """Whether it says something else about calibration than each of its parents."""
     parents = [base for base in cls.__bases__ if issubclass(base, Calibratable)]
-    own = [inspect.getattr_static(cls, name) for name in _DECLARATIONS]
-    return not any(own == [inspect.getattr_static(base, name) for name in _DECLARATIONS] for base in parents)
+    return all(_declarations(parent) != _declarations(cls) for parent in parents)
+
+
+def _declarations(cls: type[Calibratable]) -> list[object]:
+    return [inspect.getattr_static(cls, name) for name in _DECLARATIONS]
 
 
 def name_of(author: type[Calibratable]) -> str:
@@ -49,11 +56,13 @@ class Sums:
         _check_declarations(author)
         self.author = author
         self._sums: dict[int, dict[str, Tensor]] = {}
+        """By layer and name."""
 
     def add(self, sample: Sample) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             found = self._checked("measure", self.author.measure(self._own_copy(sample)), sample.layer)
-        if (index := sample.layer.index) not in self._sums:
+        index = sample.layer.index
+        if index not in self._sums:
             self._sums[index] = {name: torch.zeros(x.shape, dtype=torch.float64) for name, x in found.items()}
         sums = self._sums[index]
         if _shapes(sums) != _shapes(found):
@@ -75,9 +84,12 @@ class Sums:
 
     def _own_copy(self, sample: Sample) -> Sample:
         """With only what the policy has asked for, and safe from its writes."""
-        needs, names = self.author.calibration_needs, ["keys", "values"]
-        names += ["key_gradients", "value_gradients"] if "gradients" in needs else []
-        names += ["queries"] if "queries" in needs and sample.queries is not None else []
+        needs = self.author.calibration_needs
+        names = ["keys", "values"]
+        if "gradients" in needs:
+            names += ["key_gradients", "value_gradients"]
+        if "queries" in needs and sample.queries is not None:
+            names.append("queries")
         tensors = {name: getattr(sample, name).clone() for name in names}
         return Sample(layer=sample.layer, repeats=sample.repeats, **tensors)
 
@@ -106,7 +118,9 @@ def _check_declarations(author: type[Calibratable]) -> None:
                 f"{author.__name__}.{name} must be a @classmethod: one calibration serves all options."
             )
     needs = author.calibration_needs
-    for need in [f"{needs!r}, which is no tuple"] if isinstance(needs, str) else needs:
+    if isinstance(needs, str):  # as `("queries")` is, without its comma
+        needs = [f"{needs!r}, which is no tuple"]
+    for need in needs:
         if need not in _NEEDS:
             raise KVPluginsError(unknown(f"calibration need of {author.__name__}", str(need), _NEEDS, "It can have"))
     if type(author.calibration_version) is not int:

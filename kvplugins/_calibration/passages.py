@@ -1,5 +1,6 @@
 """The text that a model is measured on: the user's, or what the model writes itself."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from .._errors import KVPluginsError
 from .runner import Runner
+
+Progress = Callable[[str], object]
+"""It is given a line for each stage of the work."""
 
 MIN_TOKENS = 32
 _PASSAGE_TOKENS = 2048
@@ -57,7 +61,7 @@ def passage_length(limit: int | None) -> int:
     """For a model with so many positions."""
     if limit is not None and limit < MIN_TOKENS:
         raise KVPluginsError(f"A calibration needs {MIN_TOKENS} positions, but the model has {limit}.")
-    return min(limit or _PASSAGE_TOKENS, _PASSAGE_TOKENS)
+    return _PASSAGE_TOKENS if limit is None else min(limit, _PASSAGE_TOKENS)
 
 
 def given_passages(text: object, tokenizer: Any, length: int, vocabulary: int) -> list[Tensor]:
@@ -65,12 +69,7 @@ def given_passages(text: object, tokenizer: Any, length: int, vocabulary: int) -
     if isinstance(text, str):
         if tokenizer is None:
             raise KVPluginsError("To calibrate on text, pass the model's tokenizer too.")
-        span, count = length * _CHARACTERS_PER_TOKEN, _MAX_GIVEN_PASSAGES
-        if len(text) > span * count:
-            starts = range(0, len(text) // count * count, len(text) // count)
-            ids = torch.cat([_tokens(tokenizer, text[start : start + span])[:length] for start in starts])
-        else:
-            ids = _tokens(tokenizer, text)
+        ids = _tokens_to_measure(tokenizer, text, length)
     elif isinstance(text, Tensor) and text.dtype in (torch.int32, torch.int64):
         ids = text.flatten().long().cpu()
     else:
@@ -83,15 +82,26 @@ def given_passages(text: object, tokenizer: Any, length: int, vocabulary: int) -
         )
     if not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
         raise KVPluginsError(f"The text has token ids outside the model's {vocabulary:,}. Use its own tokenizer.")
-    count = min(-(-len(ids) // length), _MAX_GIVEN_PASSAGES)
+    count = min(math.ceil(len(ids) / length), _MAX_GIVEN_PASSAGES)
     return [part[:length] for part in ids.tensor_split(count)]
 
 
+def _tokens_to_measure(tokenizer: Any, text: str, length: int) -> Tensor:
+    """All of a short text. Of a long one, only the passages that will be used, end to end."""
+    passage_characters = length * _CHARACTERS_PER_TOKEN
+    if len(text) <= passage_characters * _MAX_GIVEN_PASSAGES:
+        return _tokens(tokenizer, text)
+    stride = len(text) // _MAX_GIVEN_PASSAGES
+    starts = range(0, stride * _MAX_GIVEN_PASSAGES, stride)
+    return torch.cat([_tokens(tokenizer, text[start : start + passage_characters])[:length] for start in starts])
+
+
 def own_passage_count(length: int) -> int:
+    """A model with few positions writes more passages, but at most twice as many."""
     return min(_OWN_PASSAGES * _PASSAGE_TOKENS // length, 2 * _OWN_PASSAGES)
 
 
-def own_passages(runner: Runner, tokenizer: Any, length: int, report: Callable[[str], object]) -> Iterator[Tensor]:
+def own_passages(runner: Runner, tokenizer: Any, length: int, report: Progress) -> Iterator[Tensor]:
     """Each is many snippets, end to end. Writing them side by side is several times faster than one long text."""
     if tokenizer is None:
         raise KVPluginsError("Pass the model's tokenizer, so that it can write its own text; or token ids as text=.")
@@ -111,7 +121,8 @@ def own_passages(runner: Runner, tokenizer: Any, length: int, report: Callable[[
         report("Writing text")
         written = runner.write(openings, snippet, banned)
         mixed = written[torch.randperm(len(written), generator=runner.generator)].flatten()
-        passages = [passage for passage in mixed.split(length) if len(passage) >= min(length, len(mixed))][:left]
+        whole_passages = max(len(mixed) // length, 1)  # a short rest is dropped, unless it is all there is
+        passages = mixed.split(length)[: min(whole_passages, left)]
         left -= len(passages)
         yield from passages
 

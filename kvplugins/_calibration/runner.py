@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,17 +34,26 @@ class _QueryProbe(Score):
 
     def observe(self, view: View) -> View:
         assert view.queries is not None
-        self.found[view.layer.index] = _on_cpu(view.queries)
+        self.found[view.layer.index] = _only_row(view.queries)
         return view
 
     def score(self, view: View) -> Tensor:
         return view.positions.float()
 
 
+class _Gradients(NamedTuple):
+    """By what one layer has cached, each `[heads, tokens, dim]`."""
+
+    keys: Tensor
+    values: Tensor
+
+
 class Runner:
+    """`samples` needs the spec `full`. `write` also works under `auto`, which takes a model without keys and values."""
+
     def __init__(self, model: Any, spec: str = "full", seed: int = 0) -> None:
-        """Measuring needs `full`. Writing also works under `auto`, which takes a model without keys and values."""
-        self._model, self._plan = model, build.plan(model, spec)
+        self._model = model
+        self._plan = build.plan(model, spec)
         self.architecture = self._plan.architecture
         self._layers = {layer.index for layer in measured_layers(self.architecture)}
         self._scans = {layer.scan for layer in self.architecture.layers}
@@ -55,36 +64,52 @@ class Runner:
     @torch.no_grad()
     def write(self, openings: Sequence[Tensor], length: int, banned: Collection[int]) -> Tensor:
         """`[openings, length]`: each opening, and what the model draws after it. Rows go in step, without padding."""
-        given = torch.full((len(openings), length), -1, device="cpu")
-        for row, ids in zip(given, openings):
-            row[: len(ids)] = ids
-        ids, cache = given[:, :1], build.build_cache(self._plan)
+        given = torch.full((len(openings), length), -1, device="cpu")  # -1 where the model is to choose
+        for row, opening in zip(given, openings):
+            row[: len(opening)] = opening
+        ids = given[:, :1]
+        cache = build.build_cache(self._plan)
         for column in given.unbind(1)[1:]:
             logits = continuation_logits(self._model, cache, ids, 1, 1)[:, 0].float().cpu()
             logits[:, [token for token in banned if token < logits.shape[1]]] = -torch.inf
-            ids = torch.cat([ids, torch.where(column >= 0, column, self._drawn(logits)).unsqueeze(1)], 1)
+            next_tokens = torch.where(column >= 0, column, self._drawn(logits))
+            ids = torch.cat([ids, next_tokens.unsqueeze(1)], 1)
         return ids
 
     def samples(self, passage: Tensor, needs: Collection[str]) -> Iterator[Sample]:
         """For each layer, one sample of the passage; or with gradients, one for each of several continuations."""
-        if "gradients" not in needs:
-            cache, queries = self._prefilled(passage), self._queries(passage, needs)
-            yield from self._samples(cache, queries)
-            return
-        span = min(_CONTINUATION_TOKENS, len(passage) // 4)
-        end = len(passage) - span
-        cache, queries = self._prefilled(passage[:end]), self._queries(passage[:end], needs)
-        for length in (end, end // 2):
-            if length < end and hasattr(cache, "can_crop") and cache.can_crop(end - length):
-                cache.crop(length - end)
-            elif length < end:
-                cache = self._prefilled(passage[:length])
-            repeated = int(torch.randint(max(length - 2 * span, 1), (), generator=self.generator))
-            for start in (length, repeated):
-                ids = torch.cat([passage[:length], passage[start : start + span]])
-                gradients = self._gradients(cache, ids, span)
-                for sample, (of_keys, of_values) in zip(self._samples(cache, queries), gradients):
-                    yield replace(sample, key_gradients=of_keys, value_gradients=of_values, repeats=start != length)
+        if "gradients" in needs:
+            return self._samples_with_gradients(passage, needs)
+        return self._samples(self._prefilled(passage), self._queries(passage, needs))
+
+    def _samples_with_gradients(self, passage: Tensor, needs: Collection[str]) -> Iterator[Sample]:
+        """Take two prompts: nearly all of the passage, and half of that.
+
+        Each is continued in two ways: by the text that follows, and by a repeat of some of the prompt, which the model
+        can copy only from the cache.
+        """
+        new = min(_CONTINUATION_TOKENS, len(passage) // 4)
+        longest = len(passage) - new
+        cache = self._prefilled(passage[:longest])
+        queries = self._queries(passage[:longest], needs)
+        for length in (longest, longest // 2):
+            prompt = passage[:length]
+            if length < longest:
+                cache = self._shortened(cache, prompt, longest - length)
+            repeat_start = int(torch.randint(max(length - 2 * new, 1), (), generator=self.generator))
+            for start in (length, repeat_start):
+                ids = torch.cat([prompt, passage[start : start + new]])
+                gradients = self._gradients(cache, ids, new)
+                for sample, found in zip(self._samples(cache, queries), gradients):
+                    repeats = start != length
+                    yield replace(sample, key_gradients=found.keys, value_gradients=found.values, repeats=repeats)
+
+    def _shortened(self, cache: Any, prompt: Tensor, excess: int) -> Any:
+        """A cache that holds `prompt`, from one that holds so many tokens more."""
+        if hasattr(cache, "can_crop") and cache.can_crop(excess):
+            cache.crop(-excess)
+            return cache
+        return self._prefilled(prompt)
 
     @torch.no_grad()
     def _prefilled(self, ids: Tensor, plan: Plan | None = None) -> Any:
@@ -99,35 +124,40 @@ class Runner:
 
     def _samples(self, cache: Any, queries: dict[int, Tensor]) -> Iterator[Sample]:
         for layer in self._filled_layers(cache):
-            keys, values = map(_on_cpu, layer.kv.read())
+            index = layer.plan.layer.index
+            keys, values = map(_only_row, layer.kv.read())
             if not (keys.isfinite().all() and values.isfinite().all()):
-                raise _not_finite(f"keys or values in layer {layer.plan.layer.index}")
-            own = queries.get(layer.plan.layer.index)
-            own = None if own is None else own[:, : keys.shape[1]]
-            yield Sample(layer=layer.plan.layer, keys=keys, values=values, queries=own)
+                raise _not_finite(f"keys or values in layer {index}")
+            own_queries = queries[index][:, : keys.shape[1]] if index in queries else None
+            yield Sample(layer=layer.plan.layer, keys=keys, values=values, queries=own_queries)
 
     def _queries(self, ids: Tensor, needs: Collection[str]) -> dict[int, Tensor]:
+        """By layer, if they are needed. They take a prefill of their own, under the probe."""
         probe = _QueryProbe()
         if "queries" in needs:
             self._prefilled(ids, replace(self._plan, layers=tuple(_probed(plan, probe) for plan in self._plan.layers)))
         return probe.found
 
-    def _gradients(self, cache: Any, ids: Tensor, new: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """By the keys and values of each filled layer, for the last `new` tokens. The cache stays as it is."""
-        for scale in _FLOAT16_LOSS_SCALES if self._model.dtype == torch.float16 else (1.0,):
+    def _gradients(self, cache: Any, ids: Tensor, new: int) -> Iterator[_Gradients]:
+        """For each filled layer, those of the likelihood of the last `new` tokens. The cache stays as it is."""
+        scales = _FLOAT16_LOSS_SCALES if self._model.dtype == torch.float16 else (1.0,)
+        for scale in scales:
             found = self._scaled_gradients(copy.deepcopy(cache), ids, new, scale)
             if all(bool(x.isfinite().all()) for x in found):
-                return ((_on_cpu(a) / scale, _on_cpu(b) / scale) for a, b in zip(found[::2], found[1::2]))
+                by_layer = zip(found[::2], found[1::2])
+                return (_Gradients(_only_row(keys) / scale, _only_row(values) / scale) for keys, values in by_layer)
         raise _not_finite("gradients")
 
     @torch.enable_grad()
     def _scaled_gradients(self, cache: Any, ids: Tensor, new: int, scale: float) -> Sequence[Tensor]:
+        """By the first layer's keys, then by its values, then by the second layer's keys, and so on."""
         leaves = [x.requires_grad_() for layer in self._filled_layers(cache) for x in (layer.keys, layer.values)]
         takes_chunks = "restarts" not in self._scans and not self.architecture.session_obstacle
         step = new if takes_chunks else 1
         ends = range(len(ids) - new + step, len(ids) + 1, step)
         # A recurrent layer that goes token by token writes over its state, which the backward pass still needs.
-        with torch.autograd.graph.allow_mutation_on_saved_tensors() if self._scans - {"resumes"} else nullcontext():
+        overwrites_state = any(scan != "resumes" for scan in self._scans)
+        with torch.autograd.graph.allow_mutation_on_saved_tensors() if overwrites_state else nullcontext():
             logits = [continuation_logits(self._model, cache, ids[None, :end], step, step)[0] for end in ends]
             log_probabilities = torch.cat(logits).float().log_softmax(1)
             labels = self._drawn(log_probabilities.detach().cpu()).to(log_probabilities.device)
@@ -159,8 +189,8 @@ def _probed(plan: LayerPlan, probe: Score) -> LayerPlan:
     return probed
 
 
-def _on_cpu(x: Tensor) -> Tensor:
-    """The only row."""
+def _only_row(x: Tensor) -> Tensor:
+    """As a `Sample` has it: float32 on the CPU."""
     return x.detach()[0].to("cpu", torch.float32)
 
 

@@ -17,10 +17,16 @@ ByLayer = Mapping[int, Mapping[str, Tensor]]
 
 
 class Calibration(Mapping[int, Mapping[str, Tensor]]):
-    """It never changes. Make it with `shared`, so that a process holds one copy, however it came by it."""
+    """What `conclude` gave, by layer and name. It never changes.
+
+    Make it with `shared`, so that a process holds one copy, however it came by it.
+    """
 
     def __init__(self, policy: str, version: int, model: Likeness, layers: ByLayer, digest: str) -> None:
-        self.policy, self.version, self.model, self.digest = policy, version, model, digest
+        self.policy = policy
+        self.version = version
+        self.model = model
+        self.digest = digest
         with torch.inference_mode(False):
             self._layers = {
                 index: {name: x.detach().to("cpu", copy=True).contiguous() for name, x in sorted(tensors.items())}
@@ -64,7 +70,9 @@ def shared(policy: str, version: int, model: Likeness, layers: ByLayer) -> Calib
         for index, tensors in layers.items()
         for name, x in tensors.items()
     )
-    whole = hashlib.sha256(json.dumps([policy, version, model, listing]).encode()).hexdigest()
-    if (found := _living.get(whole)) is None:
-        found = _living[whole] = Calibration(policy, version, model, layers, whole)
-    return found
+    whole_digest = hashlib.sha256(json.dumps([policy, version, model, listing]).encode()).hexdigest()
+    calibration = _living.get(whole_digest)
+    if calibration is None:
+        calibration = Calibration(policy, version, model, layers, whole_digest)
+        _living[whole_digest] = calibration
+    return calibration

@@ -18,15 +18,16 @@ _INVALID = (LookupError, ValueError, TypeError, OverflowError, RecursionError)
 
 
 def to_fields(calibrations: Sequence[Calibration]) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """Metadata and tensors."""
-    listing = [{"policy": x.policy, "version": x.version, "model": x.model} for x in calibrations]
-    tensors = {
-        f"calibration/{number}/{layer}/{name}": x
-        for number, calibration in enumerate(calibrations)
-        for layer, own in calibration.items()
-        for name, x in own.items()
-    }
-    return {"calibrations": json.dumps(listing, separators=(",", ":"))} if listing else {}, tensors
+    """The metadata and the tensors that stand for them in a file."""
+    if not calibrations:
+        return {}, {}
+    listing = []
+    tensors = {}
+    for number, calibration in enumerate(calibrations):
+        listing.append({"policy": calibration.policy, "version": calibration.version, "model": calibration.model})
+        for layer, own in calibration.items():
+            tensors |= {f"calibration/{number}/{layer}/{name}": x for name, x in own.items()}
+    return {"calibrations": json.dumps(listing, separators=(",", ":"))}, tensors
 
 
 def from_fields(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> tuple[Calibration, ...]:
@@ -63,7 +64,7 @@ def read_model(path: Path) -> Likeness:
 
 
 def check_replaceable(path: Path) -> None:
-    """A slip of the hand must not cost a model its weights, so only a file that is named or marked as ours goes."""
+    """Refuse an output that is some other file, such as a model's weights. Ours show by their name or their header."""
     if os.path.isfile(path) and os.path.getsize(path) and not path.name.startswith(_KIND.format):
         try:
             files.peek(path, _KIND)

@@ -24,6 +24,8 @@ _ENTRY_BYTES = 80  # in a header, beside a tensor's name and shape: its dtype an
 
 
 class Kind(NamedTuple):
+    """A kind of file: sessions or calibrations."""
+
     noun: str
     """What errors call such a file. Its `format` is `kvplugins-<noun>`."""
     version: int
@@ -39,6 +41,7 @@ class Kind(NamedTuple):
 
 
 def checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    """Of all the other metadata and all tensors, as docs/sessions.md defines it."""
     names = sorted(tensors)
     digests = _digests([tensors[name] for name in names])
     listing = [[name, str(tensors[name].dtype), list(tensors[name].shape), d] for name, d in zip(names, digests)]
@@ -54,7 +57,7 @@ def _digests(tensors: list[Tensor]) -> list[str]:
 
 
 def write(path: Path, kind: Kind, fields: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
-    """Atomically."""
+    """Replace `path` atomically. `fields` go into the metadata."""
     separate = _separate(tensors)
     metadata = {"format": kind.format, "version": str(kind.version), **fields}
     metadata["checksum"] = checksum(metadata, separate)
@@ -78,7 +81,8 @@ def most_bytes(fields: Mapping[str, str], tensors: Mapping[str, Tensor]) -> int:
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """As safetensors needs them: dense, on the CPU, and each the whole of a storage of its own."""
-    separate, addresses = {}, set()
+    separate = {}
+    addresses = set()
     for name, x in tensors.items():
         storage = x.untyped_storage()
         is_whole = x.is_contiguous() and x.nbytes == storage.nbytes() and storage.data_ptr() not in addresses
@@ -90,7 +94,8 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def read(path: Path, kind: Kind) -> tuple[dict[str, str], dict[str, Tensor]]:
     """The metadata and the tensors, which are as they were written."""
     with _opened(path, kind) as opened:
-        metadata, tensors = opened.metadata(), {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+        metadata = opened.metadata()
+        tensors = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
     if metadata.get("checksum") != checksum(metadata, tensors):
         raise KVPluginsError(f"{os.fspath(path)!r} was altered or corrupted: its checksum does not match.{kind.fix}")
     return metadata, tensors
@@ -108,13 +113,11 @@ def _opened(path: Path, kind: Kind) -> Iterator[Any]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise KVPluginsError(f"There is no {kind.noun} file at {name}: it is not a regular file.")
-        # safetensors would report any file that it may not read as missing.
-        with (
-            path.open("rb") as file,
-            safe_open(path if paths.is_utf8(path) else f"/dev/fd/{file.fileno()}", "pt") as opened,
-        ):
-            _check_format(name, kind, opened.metadata() or {})
-            yield opened
+        with path.open("rb") as file:  # first, since safetensors reports a file that it may not read as missing
+            utf8_path = path if paths.is_utf8(path) else f"/dev/fd/{file.fileno()}"
+            with safe_open(utf8_path, "pt") as opened:
+                _check_format(name, kind, opened.metadata() or {})
+                yield opened
     except FileNotFoundError as error:
         raise KVPluginsError(f"There is no {kind.noun} file at {name}.") from error
     except OSError as error:
@@ -141,15 +144,16 @@ def _diagnose(source: Path, kind: Kind) -> str:
     """Why safetensors could not open a file: it starts with the length of a JSON header, which lists the tensors."""
     size = source.stat().st_size
     with source.open("rb") as opened:
-        length = int.from_bytes(opened.read(8), "little")
-        header = opened.read(min(max(length, 1), size))
+        header_bytes = int.from_bytes(opened.read(8), "little")
+        header = opened.read(min(max(header_bytes, 1), size))
     if header and not header.startswith(b"{"):
         return f"is not a {kind.noun} file"
     try:
-        needed = max(entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__") + 0
+        ends = [entry["data_offsets"][1] for key, entry in json.loads(header).items() if key != "__metadata__"]
+        needed = 8 + header_bytes + max(ends)
     except (ValueError, LookupError, TypeError, RecursionError):
-        needed = 0
-    return "is truncated" if size < 8 + length + needed else "was altered or corrupted"
+        needed = 8 + header_bytes
+    return "is truncated" if size < needed else "was altered or corrupted"
 
 
 def under(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -26,7 +26,6 @@ from .._storage.entries import KEYS, VALUES, named, of_role
 from . import layer as layer_format
 
 _TAIL_NAMES = {KEYS: "keys", VALUES: "values", LABELS: "labels"}
-_MARKS = ("calibration", "frequencies")
 
 
 def to_tensors(buffers: Buffers) -> dict[str, Tensor]:
@@ -45,21 +44,24 @@ def to_tensors(buffers: Buffers) -> dict[str, Tensor]:
 
 def restore(buffers: Buffers, tensors: Mapping[str, Tensor]) -> None:
     """Fill empty buffers with copies, or raise a `ValueError` before any change."""
-    rings, blocks, seen = buffers.rings, buffers.blocks, int(tensors["seen"])
-    span = Span(rings, buffers.device, rings.window.start(seen), int(tensors["sealed"]) if blocks else 0, seen)
+    rings, blocks = buffers.rings, buffers.blocks
+    seen = int(tensors["seen"])
+    sealed = int(tensors["sealed"]) if blocks else 0
+    span = Span(rings, buffers.device, rings.window.start(seen), sealed, seen)
     exact_from = max(span.start, span.sealed)
     if not 0 <= span.sealed <= seen <= rings.max_length or (blocks and not _could_have_sealed(span)):
         raise ValueError(f"the keys and values do not fit a length of {seen}")
 
-    expected = {_TAIL_NAMES[name]: _kind(x, seen - exact_from) for name, x in buffers.tail.items()}
+    expected = {_TAIL_NAMES[name]: layer_format.form_of(x, seen - exact_from) for name, x in buffers.tail.items()}
     live = blocks.live(span, buffers.tail) if blocks else {}
     if blocks and buffers.coder:
-        expected |= {name: _kind(x) for name, x in (blocks.by_row | named("blocks", live)).items()}
+        expected |= {name: layer_format.form_of(x) for name, x in (blocks.by_row | named("blocks", live)).items()}
         calibration = int(tensors["calibration"]) if "calibration" in tensors else None
-        marks = calibration, tensors.get("frequencies"), len(tensors["keys"])
-        layer_format.check_marks(*marks, buffers.coder.layer, buffers.coder.codec)
-    scalars = ("seen", "sealed", *_MARKS) if blocks else ("seen",)
-    found = {name: _kind(x) for name, x in tensors.items() if name not in scalars}
+        rows = len(tensors["keys"])
+        coder = buffers.coder
+        layer_format.check_marks(calibration, tensors.get("frequencies"), rows, coder.layer, coder.codec)
+    checked_already = ("seen", "sealed", "calibration", "frequencies") if blocks else ("seen",)
+    found = {name: layer_format.form_of(x) for name, x in tensors.items() if name not in checked_already}
     if found != expected:
         raise ValueError(f"a length of {seen} needs the tensors {expected}, but they are {found}")
 
@@ -72,11 +74,9 @@ def restore(buffers: Buffers, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _could_have_sealed(span: Span) -> bool:
+    """Whether rings of this size can come to have so many sealed and exact tokens."""
     rings = span.rings
     is_aligned = span.start > 0 or span.sealed % rings.block_tokens == 0
     fits_blocks = span.sealed - span.start <= rings.room - rings.residual
-    return is_aligned and fits_blocks and span.end - span.sealed < rings.residual + rings.block_tokens
-
-
-def _kind(x: Tensor, tokens: int | None = None) -> tuple[object, ...]:
-    return (x.dtype, *x.shape) if tokens is None else (x.dtype, *x.shape[:2], tokens, *x.shape[3:])
+    fits_tail = span.end - span.sealed < rings.residual + rings.block_tokens
+    return is_aligned and fits_blocks and fits_tail

@@ -40,7 +40,7 @@ _ROLES = ("keys", "values")
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """All that a layer needs to continue."""
+    """All that a layer needs to continue. The table above says what each field is."""
 
     seen: int
     evicted_at: int
@@ -81,14 +81,13 @@ def to_tensors(record: Record) -> dict[str, Tensor]:
         tensors |= named(f"{role}.blocks", of_role(role, record.sealed))
         if record.first:
             tensors[f"{role}.first"] = record.first[f"{role}.tokens"]
-    if record.real is not None:
-        tensors["real"] = record.real
-    if record.positions is not None:
-        tensors["positions"] = record.positions
-    if record.shifts is not None:
-        tensors["shifts"] = record.shifts
-    if record.frequencies is not None:
-        tensors["frequencies"] = record.frequencies
+    optional = {
+        "real": record.real,
+        "positions": record.positions,
+        "shifts": record.shifts,
+        "frequencies": record.frequencies,
+    }
+    tensors |= {name: x for name, x in optional.items() if x is not None}
     if record.calibration is not None:
         tensors["calibration"] = torch.tensor(record.calibration)
     return tensors | named("score", record.score) | named("summaries", record.summaries)
@@ -125,25 +124,26 @@ def check_coding(record: Record, layer: Layer, codec: Codec | None) -> None:
 def check_marks(
     calibration: int | None, frequencies: Tensor | None, rows: int, layer: Layer, codec: Codec | None
 ) -> None:
+    """The same, given what a file has under `calibration` and `frequencies`."""
     if calibration != calibration_mark(codec):
         raise ValueError("it was made with another calibration")
-    theirs, ours = frequencies, frequencies_of(layer, codec, rows)
-    if theirs is None and ours is None:
-        return
-    if (
-        theirs is None
-        or ours is None
-        or not (theirs.shape == ours.shape and theirs.cpu().allclose(ours, BETWEEN_MACHINES, 0))
-    ):
+    if not _same_frequencies(frequencies, frequencies_of(layer, codec, rows)):
         raise ValueError("it was made with another rotation; note that model.to(dtype) rounds a model's own")
+
+
+def _same_frequencies(theirs: Tensor | None, ours: Tensor | None) -> bool:
+    if theirs is None or ours is None:
+        return theirs is None and ours is None
+    return theirs.shape == ours.shape and theirs.cpu().allclose(ours, rtol=BETWEEN_MACHINES, atol=0)
 
 
 def check(
     record: Record, *, empty_blocks: Entries, first_tokens: int, retention: Window | Retention, codec: Codec | None
 ) -> None:
     """Raise a `ValueError` unless the record is one that such a layer can have written. `codec` is one that seals."""
-    rows, heads, exact_tokens, _ = record.exact[KEYS].shape
-    stored = record.blocks * (codec.block_tokens if codec else 0) + exact_tokens
+    _, _, stored, _ = record.exact[KEYS].shape
+    if codec:
+        stored += record.blocks * codec.block_tokens
     expect_like("blocks", record.sealed, empty_blocks, record.blocks)
     tokens = {KEYS: record.exact[KEYS], VALUES: record.exact[VALUES]} if first_tokens else {}
     expect_like("first tokens", record.first, tokens, first_tokens)
@@ -151,29 +151,52 @@ def check(
     is_score = isinstance(retention, Score)
     if is_score != bool(record.score):
         raise ValueError("it was made with another kind of retention")
-    has_positions = isinstance(retention, Retention) and not (is_score and record.positions is None)
-    least = 0 if has_positions else record.seen
-    if isinstance(retention, Window):
-        least -= retention.start(record.seen)
-    if stored < least or (stored > record.seen and not (is_score and has_positions)):  # holes take columns too
+    # A plain `Retention` always has positions, and a `Score` from its first eviction on.
+    has_positions = record.positions is not None if is_score else isinstance(retention, Retention)
+    may_have_holes = is_score and has_positions  # those take columns too
+    if has_positions:
+        least = 0
+    elif isinstance(retention, Window):
+        least = record.seen - retention.start(record.seen)
+    else:
+        least = record.seen
+    if stored < least or (stored > record.seen and not may_have_holes):
         raise ValueError(f"{stored} stored tokens do not fit a length of {record.seen}")
-    if (real := record.real) is not None:  # noqa: SIM102
-        if real.dtype != torch.bool or real.ndim != 2 or len(real) != rows or real.shape[1] > record.seen:
-            raise ValueError("the padding marks do not fit the keys")
-    if (shifts := record.shifts) is not None:
-        fits = shifts.dtype == torch.int64 and shifts.ndim == 2 and len(shifts) == rows
-        if not (fits and 0 < shifts.shape[1] <= record.seen and codec and codec.needs_positions):
+
+    if record.real is not None and not _has_columns(record, record.real, torch.bool):
+        raise ValueError("the padding marks do not fit the keys")
+    if record.shifts is not None:
+        fits = _has_columns(record, record.shifts, torch.int64) and record.shifts.shape[1] > 0
+        if not (fits and codec and codec.needs_positions):
             raise ValueError("the position ids do not fit the keys")
     if has_positions:
-        positions = record.positions
-        if positions is None or positions.shape != (rows, heads, stored):
-            raise ValueError("the positions do not fit the keys")
-        if bool(((positions < (-1 if is_score else 0)) | (positions >= record.seen)).any()):
-            raise ValueError(f"the positions do not lie within a length of {record.seen}")
+        _check_positions(record, stored, lowest=-1 if may_have_holes else 0)
+
+
+def _has_columns(record: Record, x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `x` is `[batch, positions]`, for no more positions than the layer has seen."""
+    return x.dtype == dtype and x.ndim == 2 and len(x) == len(record.exact[KEYS]) and x.shape[1] <= record.seen
+
+
+def _check_positions(record: Record, stored: int, lowest: int) -> None:
+    rows, heads = record.exact[KEYS].shape[:2]
+    positions = record.positions
+    if positions is None or positions.shape != (rows, heads, stored):
+        raise ValueError("the positions do not fit the keys")
+    if bool(((positions < lowest) | (positions >= record.seen)).any()):
+        raise ValueError(f"the positions do not lie within a length of {record.seen}")
+
+
+def form_of(x: Tensor, count: int | None = None) -> tuple[object, ...]:
+    """The dtype and the shape of `x`, which is `[batch, heads, entries, ...]`; with `count`, for so many entries."""
+    if count is None:
+        return (x.dtype, *x.shape)
+    return (x.dtype, *x.shape[:2], count, *x.shape[3:])
 
 
 def expect_like(what: str, found: Entries, like: Entries, count: int) -> None:
-    expected = {name: (x.dtype, *x.shape[:2], count, *x.shape[3:]) for name, x in like.items()}
-    actual = {name: (x.dtype, *x.shape) for name, x in found.items()}
+    """Raise a `ValueError` unless `found` has the names, dtypes and shapes of `like`, for `count` entries."""
+    expected = {name: form_of(x, count) for name, x in like.items()}
+    actual = {name: form_of(x) for name, x in found.items()}
     if actual != expected:
         raise ValueError(f"the {what} should be {expected}, but are {actual}")

@@ -7,6 +7,7 @@ names count where both models have them, and the rest is compared by contents.
 import cmath
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -35,7 +36,10 @@ def describe(identity: Identity) -> dict[str, str]:
 
 
 def autocast(metadata: Mapping[str, str]) -> str | None:
-    dtype = json.loads(metadata["model"])["autocast"] if "model" in metadata else None
+    """The dtype of the autocast under which the keys were made, if any. Version 1 does not say."""
+    if "model" not in metadata:
+        return None
+    dtype = json.loads(metadata["model"])["autocast"]
     return None if dtype is None else str(dtype)
 
 
@@ -46,7 +50,8 @@ def difference(metadata: Mapping[str, str], identity: Identity, model: Any) -> s
     if int(metadata["version"]) == 1:
         return None if metadata["weights"] == _version_1_weights(model) else "its weights or their dtype differ"
 
-    theirs, ours = json.loads(metadata["model"]), json.loads(describe(identity)["model"])
+    theirs = json.loads(metadata["model"])
+    ours = json.loads(describe(identity)["model"])
     if theirs["training"] != ours["training"]:
         return "it was in training mode" if theirs["training"] else "this one is in training mode (call model.eval())"
     if _by_layer(theirs["adapters"]) != _by_layer(ours["adapters"]) or _conflict(theirs, ours, "adapters"):
@@ -55,7 +60,9 @@ def difference(metadata: Mapping[str, str], identity: Identity, model: Any) -> s
         return f"its weights or their dtype differ, first in {name}"
     if _by_layer(theirs["weights"]) != _by_layer(ours["weights"]):
         return "its weights or their dtype differ"
-    if name := _conflict(theirs, ours, "buffers") or _derived_conflict(theirs["derived"], ours["derived"]):
+    if name := _conflict(theirs, ours, "buffers"):
+        return f"its buffer {name} differs"
+    if name := _derived_conflict(theirs["derived"], ours["derived"]):
         return f"its buffer {name} differs"
     if theirs["transformers"] == RELEASE and (name := _conflict(theirs, ours, "operations")):
         return f"its {name} is a {theirs['operations'][name]!s:.80}, and this one's a {ours['operations'][name]}"
@@ -67,7 +74,9 @@ def _config(identity: Identity) -> dict[str, Any]:
 
 
 def _config_difference(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    """Another `model_type` explains all other differences, so it is looked at first."""
     for name in sorted(ours.keys() & theirs.keys(), key=lambda name: (name != "model_type", name)):
+        # A NaN equals itself only as text, and 1 equals 1.0 only as a number.
         if json.dumps(ours[name]) != json.dumps(theirs[name]) and ours[name] != theirs[name]:
             return f"its config has {name}={theirs[name]!r:.80}, and this one has {ours[name]!r:.80}"
     return None
@@ -80,7 +89,12 @@ def _conflict(theirs: Mapping[str, Any], ours: Mapping[str, Any], table: str) ->
 
 def _by_layer(table: Mapping[str, str]) -> set[tuple[str, str]]:
     """Each value with the first number in its name. That is its layer's, which a renaming keeps."""
-    return {("".join(re.findall(r"\.(\d+)(?=\.|$)", f".{name}")[:1]), value) for name, value in table.items()}
+    return {(_first_number(name), value) for name, value in table.items()}
+
+
+def _first_number(name: str) -> str:
+    match = re.search(r"\.(\d+)(?=\.|$)", f".{name}")
+    return match[1] if match else ""
 
 
 def _derived_conflict(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
@@ -97,7 +111,11 @@ def _version_1_weights(model: Any) -> str:
     """A hash of evenly spaced samples of each weight, whatever their names and their order."""
     digests = []
     for parameter in model.parameters():
-        weight = getattr(parameter.data, "to_local", lambda data=parameter.data: data)().flatten()
-        step = -(-len(weight) // _VERSION_1_SAMPLES) | 1
-        digests.append(f"{weight.dtype}:{len(weight)}:{'' if weight.is_meta else digest(weight[::step])}")
+        weight = parameter.data
+        if hasattr(weight, "to_local"):  # it is sharded
+            weight = weight.to_local()
+        weight = weight.flatten()
+        step = math.ceil(len(weight) / _VERSION_1_SAMPLES) | 1  # odd, so that the samples fall in many columns
+        samples = "" if weight.is_meta else digest(weight[::step])
+        digests.append(f"{weight.dtype}:{len(weight)}:{samples}")
     return hashlib.sha256(",".join(sorted(digests)).encode()).hexdigest()

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from .._errors import KVPluginsError
 
@@ -19,7 +20,7 @@ _DRAFT_PREFIX = ".kvplugins-draft-"
 
 
 def checked(path: object) -> Path:
-    """As in a shell, a `~` that names no user is an ordinary character."""
+    """A caller's path, with `~` expanded. As in a shell, one that names no user is an ordinary character."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise KVPluginsError(f"A path must be a string or a Path, not {type(path).__name__}.")
     try:
@@ -42,7 +43,8 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
     target = _replaceable(path)
     _remove_dead_drafts(target.parent)
     with _draft_folder(target.parent) as folder:
-        yield (draft := folder / "draft")
+        draft = folder / "draft"
+        yield draft
         draft.chmod(mode)
         with draft.open("r+b") as written:
             os.fsync(written.fileno())
@@ -56,6 +58,7 @@ def check_writable(path: Path) -> None:
 
 
 def _replaceable(path: Path) -> Path:
+    """Where `path` leads, so that a link stays a link. A device or a pipe must not be replaced."""
     target = Path(os.path.realpath(path))
     with suppress(FileNotFoundError):
         if not stat.S_ISREG(target.stat().st_mode):
@@ -87,12 +90,13 @@ def _remove_dead_drafts(parent: Path) -> None:
 
 
 @contextmanager
-def _lock(folder: Path) -> Iterator[str]:
+def _lock(folder: Path) -> Iterator[Literal["ours", "taken", "unknown"]]:
     """Try to lock a draft's folder. It is then "ours" or "taken", or "unknown" where the system has no locks."""
     if sys.platform == "win32":
         yield "unknown"
         return
     descriptor = None
+    state: Literal["ours", "taken", "unknown"]
     try:
         try:
             descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

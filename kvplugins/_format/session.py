@@ -23,11 +23,15 @@ _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, OverflowError,
 
 @dataclass(frozen=True)
 class Saved:
+    """The contents of a session file."""
+
     spec: str
     overrides: dict[str, str]
     tokens: Tensor
     cache: dict[str, Tensor]
+    """The cache's `state()`."""
     checkpoints: dict[int, dict[str, Tensor]]
+    """By the length at which each was taken."""
     identity: Identity
     """Of the model that made the keys."""
     calibrations: tuple[Calibration, ...] = ()
@@ -47,8 +51,10 @@ def most_bytes(saved: Saved) -> int:
 
 def _contents(saved: Saved) -> tuple[dict[str, str], dict[str, Tensor]]:
     metadata, tensors = calibration_format.to_fields(saved.calibrations)
-    tensors |= {"tokens": saved.tokens} | {f"cache/{name}": x for name, x in saved.cache.items()}
-    tensors |= {f"checkpoint/{at}/{name}": x for at, group in saved.checkpoints.items() for name, x in group.items()}
+    tensors["tokens"] = saved.tokens
+    tensors |= {f"cache/{name}": x for name, x in saved.cache.items()}
+    for length, state in saved.checkpoints.items():
+        tensors |= {f"checkpoint/{length}/{name}": x for name, x in state.items()}
     metadata |= {
         "spec": saved.spec,
         "layers": json.dumps(saved.overrides),
@@ -60,7 +66,7 @@ def _contents(saved: Saved) -> tuple[dict[str, str], dict[str, Tensor]]:
     return metadata, tensors
 
 
-def read_points(path: Path) -> tuple[Tensor, list[int]]:
+def read_tokens_and_checkpoints(path: Path) -> tuple[Tensor, list[int]]:
     """The tokens, and the lengths of the checkpoints. It reads nothing else, and so cannot check them."""
     metadata, tensors = files.peek(path, _KIND, "tokens")
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _ROW_WORDS = 1021  # a prime, so that these rows do not line up with those of a weight
 _CHUNK_ROWS = 128  # on a CPU, so that the second sum finds them in the processor's cache
-_GOLDEN = 0.6180339887498949
+_GOLDEN = 0.6180339887498949  # the fractions of its multiples spread evenly, and never repeat
 
 
 def digest(tensor: Tensor) -> str:
@@ -24,21 +24,23 @@ def weight_digest(tensor: Tensor) -> str:
     hashed = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
     if not tensor.is_meta:
         data = _as_bytes(tensor)
-        whole = len(data) - len(data) % (8 * _ROW_WORDS)
-        if whole:
-            hashed.update(_sums(data[:whole]).cpu().numpy().data)
-        hashed.update(data[whole:].cpu().numpy().data)
+        table_bytes = len(data) - len(data) % (8 * _ROW_WORDS)
+        if table_bytes:
+            hashed.update(_sums(data[:table_bytes]).cpu().numpy().data)
+        hashed.update(data[table_bytes:].cpu().numpy().data)
     return hashed.hexdigest()[:32]
 
 
 def _sums(data: Tensor) -> Tensor:
-    if data.storage_offset() % 8 or data.data_ptr() % 8:
+    """Those of the table's rows, and then those of its columns."""
+    if data.storage_offset() % 8 or data.data_ptr() % 8:  # only aligned bytes can be viewed as 64-bit integers
         data = data.clone()
     table = data.view(torch.int64).view(-1, _ROW_WORDS)
     if not table.is_cpu:
         return torch.cat([table.sum(1), table.sum(0)])
     # NumPy, since waking torch's threads for each chunk is slow on a busy machine.
-    rows, columns = [], np.zeros(_ROW_WORDS, np.int64)
+    rows = []
+    columns = np.zeros(_ROW_WORDS, np.int64)
     for chunk in table.split(_CHUNK_ROWS):
         rows.append(chunk.numpy().sum(1))
         columns += chunk.numpy().sum(0)

@@ -1,4 +1,7 @@
-"""Recognizes a model in any dtype. An `Identity` is stricter: it tells apart all that changes a key."""
+"""Recognizes a model in any dtype, which is how a calibration finds its model.
+
+An `Identity` is stricter: it tells apart all that changes a key.
+"""
 
 import hashlib
 import json
@@ -20,7 +23,7 @@ _SAMPLES = 16
 
 
 class Weight(NamedTuple):
-    """It has no name, since those change with the class that loads a model and with releases of transformers."""
+    """A sample of one weight. It has no name, since names change with the class that loads it and between releases."""
 
     layer: int
     """The first number in its name, or -1."""
@@ -29,6 +32,8 @@ class Weight(NamedTuple):
 
 
 class Likeness(NamedTuple):
+    """What a calibration file says about its model."""
+
     shape: str
     """A digest of the layers that cache keys and values."""
     weights: tuple[Weight, ...]
@@ -42,18 +47,20 @@ class Likeness(NamedTuple):
     @classmethod
     def from_json(cls, fields: Any) -> "Likeness":
         shape, weights = fields
-        return cls(str(shape), tuple(Weight(int(at), int(size), tuple(map(float, x))) for at, size, x in weights))
+        samples = [Weight(int(layer), int(size), tuple(map(float, numbers))) for layer, size, numbers in weights]
+        return cls(str(shape), tuple(samples))
 
 
 def likeness(model: Any, architecture: Architecture) -> Likeness:
     """Of a model or a config."""
-    layers = [
-        [layer.index, layer.heads, layer.key_dim, layer.value_dim, layer.rotation and len(layer.rotation.frequencies)]
-        for layer in architecture.layers
-        if "kv" in (layer.parts or ())
-    ]
+    layers = []
+    for layer in architecture.layers:
+        if "kv" in (layer.parts or ()):
+            turned_pairs = None if layer.rotation is None else len(layer.rotation.frequencies)
+            layers.append([layer.index, layer.heads, layer.key_dim, layer.value_dim, turned_pairs])
     shape = hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:12]
-    return Likeness(shape, _weights(model) if isinstance(model, nn.Module) else ())
+    weights = _weights(model) if isinstance(model, nn.Module) else ()
+    return Likeness(shape, weights)
 
 
 @lru_cache(maxsize=32)
@@ -75,25 +82,42 @@ def _are_among(some: tuple[Weight, ...], others: tuple[Weight, ...]) -> bool:
     candidates = defaultdict(list)
     for other in others:
         candidates[other.layer, other.size].append(other.numbers)
-    return all(any(differ_only_by_dtype(x.numbers, numbers) for numbers in candidates[x.layer, x.size]) for x in some)
+    for weight in some:
+        if not any(differ_only_by_dtype(weight.numbers, numbers) for numbers in candidates[weight.layer, weight.size]):
+            return False
+    return True
 
 
-_known: WeakKeyDictionary[nn.Module, tuple[object, tuple[Weight, ...]]] = WeakKeyDictionary()
+class _Sampling(NamedTuple):
+    signs: object
+    """What showed of the weights, without a look at their numbers, when they were sampled."""
+    weights: tuple[Weight, ...]
+
+
+_latest: WeakKeyDictionary[nn.Module, _Sampling] = WeakKeyDictionary()
 
 
 def _weights(model: nn.Module) -> tuple[Weight, ...]:
-    """Sampling may wait for a device or a disk, so it is done again only when the model shows a change."""
-    slots = [slot for slot in survey(model).slots if slot.kind == "weight" and _counts(slot)]
+    """Sampling may wait for a device or a disk, so there it is done again only when the model shows a change."""
+    slots = [slot for slot in survey(model).slots if slot.kind == "weight" and _is_plain_weight(slot)]
     if any(slot.tensor.is_meta and slot.offloaded is None for slot in slots):
         return ()
-    signs = [(id(x := slot.tensor), x.data_ptr(), x.is_inference() or x._version) for slot in slots]
-    known = _known.get(model)
-    if known is None or known[0] != signs or all(slot.tensor.is_cpu for slot in slots):  # a look there costs little
-        known = _known[model] = signs, tuple(map(_sampled, slots))
-    return known[1]
+    signs = [_signs(slot.tensor) for slot in slots]
+    is_cheap = all(slot.tensor.is_cpu for slot in slots)
+    sampling = _latest.get(model)
+    if sampling is None or sampling.signs != signs or is_cheap:
+        sampling = _Sampling(signs, tuple(map(_sampled, slots)))
+        _latest[model] = sampling
+    return sampling.weights
 
 
-def _counts(slot: Slot) -> bool:
+def _signs(x: torch.Tensor) -> object:
+    version = None if x.is_inference() else x._version
+    return id(x), x.data_ptr(), version
+
+
+def _is_plain_weight(slot: Slot) -> bool:
+    """Neither quantized nor a part of a PEFT adapter."""
     x = slot.tensor
     return type(x) is nn.Parameter and x.is_floating_point() and x.element_size() > 1 and not slot.in_adapter
 

@@ -20,6 +20,8 @@ _DERIVED_SAMPLES = 32
 
 
 class _Known(NamedTuple):
+    """The digest of a tensor that has been read in full."""
+
     digest: str
     owners: list[weakref.ref[Any]]
     """What holds the numbers. Once one is gone, others may have come to lie at the same address."""
@@ -35,17 +37,17 @@ class Reading:
         survey = surveying.survey(model)
         self._watch = Watch(model, survey)
         self._known: dict[object, _Known] = {}
+        """By the `_signs` of each tensor."""
         digests = {slot.name: self._digest(slot, earlier) for slot in survey.slots}
-        by_kind = {
-            kind: {slot.name: digests[slot.name] for slot in survey.slots if slot.kind == kind}
-            for kind in ("weight", "buffer")
-        }
+        weights = {slot.name: digests[slot.name] for slot in survey.slots if slot.kind == "weight"}
+        buffers = {slot.name: digests[slot.name] for slot in survey.slots if slot.kind == "buffer"}
         devices = [str(slot.tensor.device) for slot in survey.slots]
-        self._device_types = sorted({slot.tensor.device.type for slot in survey.slots} - {"meta"}) or ["cpu"]
+        device_types = {slot.tensor.device.type for slot in survey.slots} - {"meta"}
+        self._device_types = sorted(device_types) if device_types else ["cpu"]
         self._identity = Identity(
             config=_named({name: json.dumps(value) for name, value in surveying.config_fields(model).items()}),
-            weights=_named(by_kind["weight"]),
-            buffers=_named(by_kind["buffer"]),
+            weights=_named(weights),
+            buffers=_named(buffers),
             derived=tuple(_derived(slot, digests[slot.name]) for slot in survey.slots if slot.kind == "derived"),
             adapters=_named(survey.adapters),
             operations=_named(survey.operations),
@@ -68,16 +70,23 @@ class Reading:
     def missed_a_write(self, model: Any) -> bool:
         """Whether a tensor that shows no change has other contents all the same. This reads every weight."""
         slots = {_signs(slot): slot for slot in surveying.survey(model).slots}
-        known = {signs: self._recall(signs) for signs in slots}
-        return any(found and found.digest != _full_digest(slots[signs]) for signs, found in known.items())
+        for signs, slot in slots.items():
+            known = self._recall(signs)
+            if known is not None and known.digest != _full_digest(slot):
+                return True
+        return False
 
     def _recall(self, signs: object) -> _Known | None:
         known = self._known.get(signs)
-        return known if known and all(owner() is not None for owner in known.owners) else None
+        if known is None or any(owner() is None for owner in known.owners):
+            return None
+        return known
 
     def _digest(self, slot: Slot, earlier: "Reading | None") -> str:
         signs = _signs(slot)
-        known = self._recall(signs) or (earlier._recall(signs) if earlier else None)
+        known = self._recall(signs)  # a tied weight comes twice
+        if known is None and earlier is not None:
+            known = earlier._recall(signs)
         if known is None:
             owners = [x.untyped_storage() for x in plain_tensors(slot.tensor) if not x.is_meta]
             known = _Known(_full_digest(slot), [weakref.ref(owner) for owner in owners])
@@ -91,7 +100,8 @@ def _signs(slot: Slot) -> object:
     if tensor.is_meta:
         return slot.name, tensor.dtype, tensor.shape, id(slot.offloaded)
     parts = [(x.device, x.data_ptr(), x.dtype, x.shape, x.stride(), sample(x)) for x in plain_tensors(tensor)]
-    return None if tensor.is_inference() else tensor._version, *parts
+    version = None if tensor.is_inference() else tensor._version
+    return version, *parts
 
 
 def _full_digest(slot: Slot) -> str:
@@ -101,7 +111,8 @@ def _full_digest(slot: Slot) -> str:
 def _derived(slot: Slot, digest: str) -> Derived:
     flat = plain_tensors(slot.contents())[0].data.flatten()
     numbers = [] if flat.is_meta else flat[scattered(len(flat), _DERIVED_SAMPLES)].tolist()
-    return Derived(slot.name, tuple(slot.tensor.shape), digest, tuple(str(number + 0) for number in numbers))
+    texts = tuple(str(number + 0) for number in numbers)  # adding 0 turns True into 1, and -0.0 into 0.0
+    return Derived(slot.name, tuple(slot.tensor.shape), digest, texts)
 
 
 def _named(texts: Mapping[str, str]) -> Named:

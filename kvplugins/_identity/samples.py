@@ -28,10 +28,10 @@ def _runs(tensor: Tensor) -> list[range]:
 
 
 def _places(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The same as an index for each axis."""
     indices = [index for run in _runs(tensor) for index in run]
-    return tuple(
-        torch.as_tensor(axis, device=tensor.device) for axis in np.unravel_index(indices, tensor.shape or (1,))
-    )
+    shape = tensor.shape if tensor.ndim else (1,)
+    return tuple(torch.as_tensor(axis, device=tensor.device) for axis in np.unravel_index(indices, shape))
 
 
 def _picked(tensor: Tensor, places: tuple[Tensor, ...]) -> Tensor:
@@ -39,8 +39,9 @@ def _picked(tensor: Tensor, places: tuple[Tensor, ...]) -> Tensor:
 
 
 class Sampler:
-    """It holds no view of the tensors, which would keep their memory alive after the model has let go of it.
+    """Reads the samples of a fixed list of tensors, again and again.
 
+    It holds no view of the tensors, which would keep their memory alive after the model has let go of it.
     Instead it notes the addresses of the samples in host memory, and gathers them all in one call. So `read` must
     only be given tensors that have the addresses, sizes and contiguity that they had at first.
     """
@@ -48,6 +49,7 @@ class Sampler:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         addresses: list[int] = []
         self._indexed: dict[torch.device, list[tuple[int, tuple[Tensor, ...]]]] = defaultdict(list)
+        """The tensors that cannot be read by address, by device: each one's index in the list, and its `_places`."""
         for index, tensor in enumerate(tensors):
             if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _RUN_BYTES and tensor.data_ptr():
                 addresses += [tensor.data_ptr() + run.start * tensor.element_size() for run in _runs(tensor)]

@@ -25,6 +25,7 @@ class _Tables:
     tensors: list[dict[str, Any]]
     """For each watched tensor, the dict that it is in."""
     unset: list[tuple[dict[str, Any], str]]
+    """The places that held None, such as a missing bias: each a dict and a key."""
 
 
 class Watch:
@@ -43,9 +44,13 @@ class Watch:
 
         # The tables would keep a replaced module's weights alive, so they go when any module does. That, and the end of
         # any storage, also counts as a change, since a new object may get the old one's address.
-        held = self._held = [tables]
-        mortals = [*(module for module, _ in survey.settings), *(x.untyped_storage() for x in plain if not x.is_meta)]
-        self._obituaries = [weakref.ref(mortal, lambda _: held.clear()) for mortal in mortals]
+        held = [tables]
+        self._held = held
+        """The tables, or nothing once a module or a storage is gone."""
+        watched: list[object] = [module for module, _ in survey.settings]
+        watched += [x.untyped_storage() for x in plain if not x.is_meta]
+        # A weak reference calls back only for as long as it is kept.
+        self._references = [weakref.ref(owner, lambda _: held.clear()) for owner in watched]
 
         groups = defaultdict(list)
         for module, names in survey.settings:
@@ -72,14 +77,13 @@ class Watch:
         return self._sampler.read(plain) == self._samples
 
     def _plain(self, tensors: list[Tensor]) -> list[Tensor]:
+        """With each sharded or quantized tensor replaced by those that hold its numbers."""
         return list(chain.from_iterable(map(plain_tensors, tensors))) if self._has_wrappers else tensors
 
     def _read_modules(self, model: Any, tables: _Tables) -> list[object]:
-        return [
-            list(map(id, chain.from_iterable(map(dict.values, tables.children)))),
-            [list(map(read, map(call, modules))) for read, modules in self._settings],
-            config_values(model),
-        ]
+        children = list(map(id, chain.from_iterable(map(dict.values, tables.children))))
+        settings = [list(map(read, map(call, modules))) for read, modules in self._settings]  # `call` dereferences
+        return [children, settings, config_values(model)]
 
     def _read_tensors(self, tensors: list[Tensor], plain: list[Tensor]) -> list[object]:
         return [

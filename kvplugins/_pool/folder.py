@@ -14,7 +14,8 @@ from .._format import paths
 from .realm import NAME_CHARS
 
 SUFFIX = ".safetensors"
-_OURS = re.compile("-".join(3 * [f"[0-9a-f]{{{NAME_CHARS}}}"]) + re.escape(SUFFIX))
+_DIGEST = f"[0-9a-f]{{{NAME_CHARS}}}"
+_OURS = re.compile(f"{_DIGEST}-{_DIGEST}-{_DIGEST}{re.escape(SUFFIX)}")  # a realm's name has two; then the tokens'
 _LOCK_SECONDS = 30
 _CLOCK_GRAIN_NS = 2 * 10**9  # a file system may give the same time to two changes that are so far apart
 
@@ -23,7 +24,8 @@ class Folder:
     """A file's time of change is that of its last use. Files with other names or owners are left alone."""
 
     def __init__(self, path: object, max_bytes: int) -> None:
-        self.path, self.max_bytes = paths.checked(path).absolute(), max_bytes
+        self.path = paths.checked(path).absolute()
+        self.max_bytes = max_bytes
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             if not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
@@ -34,10 +36,10 @@ class Folder:
             ) from error
         self._names: frozenset[str] = frozenset()
         self._listed_at: int | None = None
-        """The folder's time of change when `_names` were read, if any later change must show in that."""
+        """The folder's time of change when `_names` were read. None if a later change might leave it the same."""
 
     def names(self) -> frozenset[str]:
-        """The same object as last time, if they are known to be the same."""
+        """Those of the pool's files. If the folder has not changed, it is the same object as last time."""
         try:
             changed_at = self.path.stat().st_mtime_ns
             if changed_at != self._listed_at:
@@ -52,7 +54,9 @@ class Folder:
         return self._status(name) is not None
 
     def touch(self, name: str, used_at: float) -> None:
-        if (status := self._status(name)) and status.st_mtime < used_at:
+        """Note a use, unless the file has had a later one."""
+        status = self._status(name)
+        if status is not None and status.st_mtime < used_at:
             self.set_use(name, used_at)
 
     def set_use(self, name: str, used_at: float) -> None:
@@ -72,11 +76,17 @@ class Folder:
             yield
 
     def make_room(self, size: int, used_at: float, first: list[str]) -> bool:
-        """Remove `first`, then the least recently used files, but none used after `used_at`. False if that is short."""
+        """Remove files until `size` more bytes fit: those in `first`, and then the least recently used.
+
+        Files that were used after `used_at` stay. If the others are not enough, remove none and return False.
+        """
         files = {name: status for name in self.names() if (status := self._status(name))}
         older = [name for name in files if files[name].st_mtime <= used_at and name not in first]
-        excess, doomed = size + sum(status.st_size for status in files.values()) - self.max_bytes, []
-        for name in [*filter(files.__contains__, first), *sorted(older, key=lambda name: files[name].st_mtime)]:
+        older.sort(key=lambda name: files[name].st_mtime)
+        candidates = [name for name in first if name in files] + older
+        excess = size + sum(status.st_size for status in files.values()) - self.max_bytes
+        doomed = []
+        for name in candidates:
             if excess > 0:
                 excess -= files[name].st_size
                 doomed.append(name)
@@ -93,4 +103,6 @@ class Folder:
         except OSError:
             return None
         is_foreign = hasattr(os, "geteuid") and status.st_uid != os.geteuid()
-        return status if stat.S_ISREG(status.st_mode) and not is_foreign else None
+        if is_foreign or not stat.S_ISREG(status.st_mode):
+            return None
+        return status

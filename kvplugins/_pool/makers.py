@@ -16,12 +16,15 @@ class Makers:
         self._served = served
         self._lock = threading.RLock()
         self._latest: dict[Identity, Maker] = {}
+        """The least recently used first."""
 
     def current(self) -> Maker:
         """For the model as it is now, under this thread's autocast."""
         with self._lock:
             identity = self._served.identify()
-            maker = self._latest.pop(identity, None) or Maker.of(identity, self._served.plan())
+            maker = self._latest.pop(identity, None)
+            if maker is None:
+                maker = Maker.of(identity, self._served.plan())
             self._latest[identity] = maker
             if len(self._latest) > _REMEMBERED:
                 del self._latest[next(iter(self._latest))]

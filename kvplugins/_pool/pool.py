@@ -1,4 +1,4 @@
-"""Computes each prefix once, for any number of conversations and threads."""
+"""`kvplugins.Pool`: checks each call, and either serves it from the kept prefixes or runs it without reuse."""
 
 import os
 import threading
@@ -46,7 +46,8 @@ class Pool:
         max_disk_bytes: int | str = "16GiB",
         **options: Any,
     ) -> None:
-        in_memory, on_disk = parse_size(max_bytes, "max_bytes"), parse_size(max_disk_bytes, "max_disk_bytes")
+        in_memory = parse_size(max_bytes, "max_bytes")
+        on_disk = parse_size(max_disk_bytes, "max_disk_bytes")
         self._served = Served("pool", model, spec, options)
         self._makers = Makers(self._served)
         plan = self._makers.current().empty_prefix().cache.plan  # some specs are refused only when a cache is made
@@ -55,7 +56,7 @@ class Pool:
         self._last_call = threading.local()
         self._attached: attach.Attached | None = None
         # These models change their own rotation or weights as they run, so threads would spoil each other's keys.
-        changes_itself = plan.architecture.rope_switch or plan.architecture.carrier
+        changes_itself = bool(plan.architecture.rope_switch or plan.architecture.carrier)
         self._running: AbstractContextManager[Any] = threading.RLock() if changes_itself else nullcontext()
         if spill_to is not None:
             weakref.finalize(self, self._holdings.flush_at_the_end)
@@ -116,7 +117,7 @@ class Pool:
                 self._count(prompt, visit.prefix.reused)
                 return visit.logits()
 
-    def attach(self) -> AbstractContextManager[Any]:
+    def attach(self) -> AbstractContextManager[object]:
         """Have `model.generate` go through the pool, and take `salt`, until `detach` or the end of a `with` block."""
         attachment = ExitStack()
         if self._attached is None:  # otherwise it is for whoever attached it to end that
@@ -125,6 +126,7 @@ class Pool:
         return attachment
 
     def detach(self) -> None:
+        """Give the model its own `generate` back. The pool keeps its prefixes."""
         attached, self._attached = self._attached, None
         if attached is not None:
             attached.detach()
@@ -141,6 +143,7 @@ class Pool:
             self._holdings.spill.remove_all(families)
 
     def _generate_attached(self, kwargs: dict[str, Any]) -> Any:
+        """What `model.generate` calls while the pool is attached."""
         salt = kwargs.pop("salt", None)
         if self._served.model.main_input_name == "input_ids" and kwargs.get("input_ids") is None and "inputs" in kwargs:
             kwargs["input_ids"] = kwargs.pop("inputs")
@@ -151,7 +154,9 @@ class Pool:
             salt = getattr(kwargs.get("generation_config"), "salt", None)
         self._begin(salt)
         model = self._served.model
-        if cause := attach.own_cache(model, kwargs, None if self._served.options else self._served.spec):
+        # A call may name the pool's own spec. With options beside it, the same words would mean another policy.
+        own_spec = None if self._served.options else self._served.spec
+        if cause := attach.own_cache(model, kwargs, own_spec):
             self._count_unserved(cause)
             return attach.own_generate(model)(**_given(kwargs))
         kwargs = attach.without_cache_choice(kwargs)
@@ -167,7 +172,7 @@ class Pool:
             return attach.own_generate(model)(**_given(kwargs) | policy)
 
     def _read(self, kwargs: dict[str, Any], is_attached: bool) -> tuple[Maker, arguments.Request]:
-        """Raises `Unservable` for a call that must run without reuse."""
+        """Check the arguments of `generate`. Raises `Unservable` for a call that must run without reuse."""
         model = self._served.model
         try:
             request = arguments.for_generate(model, kwargs)
@@ -185,6 +190,7 @@ class Pool:
         return maker, request
 
     def _serve(self, maker: Maker, request: arguments.Request, batch: Turn | None, salt: str | None) -> Any:
+        """`batch` is the turn that `_batch` has prepared, or None for a single row."""
         if batch is not None:
             output = batch.generate(request, maker.identity)
         else:
@@ -196,7 +202,7 @@ class Pool:
         return output
 
     def _batch(self, maker: Maker, prompt: Prompt, salt: str | None) -> Turn:
-        """A turn that has only its last column to go. Each row gets what the pool has, and leaves its own prompt."""
+        """A turn on the whole batch that has only its last column to go. Each row visits the pool by itself first."""
         prefixes = []
         singles = rows.taken_apart(self._served.model, maker.plan, prompt)
         turn = Turn(self._served, maker.empty_prefix(), prompt)
@@ -214,7 +220,8 @@ class Pool:
         self._last_call.reused = 0
 
     def _count(self, prompt: Prompt, reused: int) -> None:
-        self._last_call.reused, tokens = reused, int(prompt.mask.sum())
+        self._last_call.reused = reused
+        tokens = int(prompt.mask.sum())
         with self._holdings.counting() as stats:
             stats.calls += 1
             stats.prompt_tokens += tokens

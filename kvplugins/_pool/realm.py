@@ -23,9 +23,18 @@ def _name(*facts: object) -> str:
     return short_digest(json.dumps(facts).encode())
 
 
+class Realm(NamedTuple):
+    """A maker and a salt. Only prompts of the same realm share anything."""
+
+    name: str
+    """The names of its files begin so."""
+    setup: str
+    """How the model runs, as on which devices. Files do not depend on it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Maker:
-    """A model in one state, such as with one adapter, and its plan. It is what makes keys."""
+    """What makes keys: a model in one state, such as with one adapter, and its plan."""
 
     identity: Identity
     plan: Plan
@@ -39,7 +48,8 @@ class Maker:
         calibrations = sorted(calibration.digest for calibration in plan.calibrations.values())
         policies = [layer.policy for layer in plan.layers]
         family = _name(identity.config, plan.spec, plan.overrides)
-        return cls(identity, plan, _name(VERSION, repr(replace(identity, setup="")), policies, calibrations), family)
+        name = _name(VERSION, repr(replace(identity, setup="")), policies, calibrations)
+        return cls(identity, plan, name, family)
 
     @property
     def is_scored(self) -> bool:
@@ -50,12 +60,6 @@ class Maker:
         prefix.cache.scores_whole_prompts = True  # so that a prompt can be kept before a score has shaped it
         return prefix
 
-    def realm(self, salt: str | None, is_long: bool) -> "Realm":
+    def realm(self, salt: str | None, is_long: bool) -> Realm:
         """`is_long` says that the model gives these tokens the rotation of a long sequence."""
         return Realm(f"{self.family}-{_name(self.name, salt, is_long)}", self.identity.setup)
-
-
-class Realm(NamedTuple):
-    name: str
-    setup: str
-    """How the model runs, as on which devices. Files do not depend on it."""

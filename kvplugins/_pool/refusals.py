@@ -1,8 +1,12 @@
-"""The calls that a session would serve, or refuse, and that a pool runs without reuse."""
+"""The calls that a pool runs without reuse, beside those that `_session/arguments.py` finds.
+
+Each check raises `Unservable` with the cause, under which `PoolStats.unserved` counts the call.
+"""
 
 from typing import Any
 
 from .._errors import Unservable
+from .._plan import exact_token_bytes
 from .._policy import Score
 from .._session.arguments import Request
 from .._session.prompt import Prompt
@@ -19,8 +23,8 @@ def check_prompt(model: Any, maker: Maker, prompt: Prompt, room: int) -> None:
     if prompt_learning.virtual_tokens(model) or prompt_learning.replaces_cache(model):
         raise Unservable("PEFT's virtual tokens")
     scored = [plan.layer for plan in maker.plan.layers if isinstance(plan.retention, Score)]
-    token_bytes = sum(layer.heads * (layer.key_dim + layer.value_dim) * layer.dtype.itemsize for layer in scored)
-    if token_bytes * len(prompt) > room:  # in one pass, only one layer at a time holds all of it
+    # The pool would keep it whole in every layer. Without the pool, only one layer at a time holds all of it.
+    if len(prompt) * sum(map(exact_token_bytes, scored)) > room:
         raise Unservable("a prompt that is larger than the budget until its score has seen it")
 
 

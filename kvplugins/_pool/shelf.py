@@ -13,27 +13,42 @@ class Entry:
     """A prefix of one row that never changes again. Calls work on forks of it."""
 
     def __init__(self, realm: Realm, made_by: Identity, prefix: Prefix, is_branch: bool = False) -> None:
-        self.realm, self.made_by, self.prefix = realm, made_by, prefix
+        self.realm = realm
+        self.made_by = made_by
+        self.prefix = prefix
         self.key = key_of(prefix.tokens)
         self.checkpoints = tuple(prefix.checkpoints)
         self.is_branch = is_branch
         """Whether prompts part here. Such an entry stays beside the longer ones."""
         self.used_at = time.time()
-        self.storages: dict[object, int] = {}
+        self.storages = _storages(prefix)
         """The bytes of each allocation, which other entries may have too. Offloaded ones count like any."""
-        for on_disk in (False, True):
-            tensors, unshared = prefix.allocations(on_disk)
-            self.storages |= {
-                (x.device, (storage := x.untyped_storage()).data_ptr()): storage.nbytes() for x in tensors
-            }
-            self.storages[object()] = unshared
 
     def can_return_to(self, length: int) -> bool:
         return self.prefix.can_return_to(length)
 
 
+def _storages(prefix: Prefix) -> dict[object, int]:
+    sizes: dict[object, int] = {}
+    for on_disk in (False, True):
+        allocations = prefix.allocations(on_disk)
+        for x in allocations.shareable:
+            storage = x.untyped_storage()
+            sizes[x.device, storage.data_ptr()] = storage.nbytes()
+        sizes[object()] = allocations.own_bytes  # under a key that no other entry has
+    return sizes
+
+
+def _nbytes(entries: set[Entry]) -> int:
+    """Counting once what they share."""
+    sizes: dict[object, int] = {}
+    for entry in entries:
+        sizes |= entry.storages
+    return sum(sizes.values())
+
+
 class Shelf:
-    """It is for one thread at a time."""
+    """It is for one thread at a time: `Holdings` has the lock."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -44,6 +59,7 @@ class Shelf:
         self.entries: OrderedDict[Entry, None] = OrderedDict()
         """The least recently used first."""
         self._holders: Counter[object] = Counter()
+        """How many entries have each storage."""
         self.nbytes = 0
 
     def match(self, realm: Realm, key: bytes, limit: int) -> Match[Entry]:
@@ -58,22 +74,24 @@ class Shelf:
     def put(self, entry: Entry, in_use: set[Entry]) -> list[Entry]:
         """Keep `entry` if it fits beside those in use. Return what was dropped for lack of room, which may be it."""
         tree = self._trees.get(entry.realm)
-        shorter = tree.within(entry.key) if tree else []
-        if shorter and (same := shorter[-1]).key == entry.key:
+        beginnings = tree.within(entry.key) if tree else []
+        if beginnings and beginnings[-1].key == entry.key:
+            same = beginnings[-1]
             same.is_branch |= entry.is_branch
             self.touch(same)
             return []
         staying = {entry} | {other for other in in_use if other in self.entries}
-        if sum({storage: size for x in staying for storage, size in x.storages.items()}.values()) > self.max_bytes:
+        if _nbytes(staying) > self.max_bytes:
             return [entry]
         self._add(entry)
-        for other in shorter:
+        for other in beginnings:  # the new entry can give all that these could
             if not other.is_branch and entry.can_return_to(len(other.prefix)):
                 self._remove(other)
         dropped = []
         while self.nbytes > self.max_bytes:
-            dropped.append(oldest := next(other for other in self.entries if other not in staying))
+            oldest = next(other for other in self.entries if other not in staying)
             self._remove(oldest)
+            dropped.append(oldest)
         return dropped
 
     def _add(self, entry: Entry) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from .._errors import KVPluginsError
-from .._format import session as file
+from .._format import session as session_format
 from .._session.prefix import Prefix
 from .._session.restore import restore
 from .._session.served import Served
@@ -22,7 +22,7 @@ from .tree import Match, Tree, key_of, length_of
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class SpilledPrefix:
     """What is known of a file without reading the whole of it."""
 
     name: str
@@ -34,7 +34,7 @@ class Stored:
         return self.is_croppable or length in self.checkpoints
 
 
-def _name(realm: Realm, key: bytes) -> str:
+def _file_name(realm: Realm, key: bytes) -> str:
     return f"{realm.name}-{short_digest(key)}{SUFFIX}"
 
 
@@ -50,20 +50,25 @@ class Spill:
         self._served = weakref.ref(served)  # what writes the files when a pool ends must not keep its model alive
         self._lock = threading.RLock()
         self._names: frozenset[str] = frozenset()
+        """The folder's files when it was last listed. Each is either unread or known."""
         self._unread: dict[str, set[str]] = defaultdict(set)
-        """By realm. A file's tokens are read when a prompt of its realm first comes."""
-        self._known: dict[str, Stored] = {}
-        self._trees: dict[str, Tree[Stored]] = {}
+        """By the realm's name. A file's tokens are read when a prompt of its realm first comes."""
+        self._known: dict[str, SpilledPrefix] = {}
+        """By the file's name."""
+        self._trees: dict[str, Tree[SpilledPrefix]] = {}
+        """The known files again, by the realm's name."""
 
-    def match(self, realm: Realm, key: bytes, limit: int | None, is_croppable: bool) -> Match[Stored]:
+    def match(self, realm: Realm, key: bytes, limit: int | None, is_croppable: bool) -> Match[SpilledPrefix]:
         """`is_croppable` says whether this realm's caches can go back to any length."""
         with self._lock:
             return self._tree(realm, is_croppable).match(key, limit)
 
-    def load(self, stored: Stored, realm: Realm, served: Served, maker: Maker) -> Prefix | None:
-        path, prefix = self.folder.path / stored.name, maker.empty_prefix()
+    def load(self, stored: SpilledPrefix, realm: Realm, served: Served, maker: Maker) -> Prefix | None:
+        """None if the file is gone or damaged."""
+        path = self.folder.path / stored.name
+        prefix = maker.empty_prefix()
         try:
-            saved = file.read(path, served.model, maker.identity)
+            saved = session_format.read(path, served.model, maker.identity)
             if saved.realm != realm.name or key_of(saved.tokens) != stored.key:
                 raise KVPluginsError(f"{os.fspath(path)!r} does not hold what its name says.")
             restore(path, saved, prefix, served.model, served.probe(maker.plan))
@@ -75,7 +80,8 @@ class Spill:
 
     def write(self, entries: list[Entry]) -> int:
         """Return how many new files that took. Branches come last, since longer entries will cover most of them."""
-        written, knows_the_weights = 0, cache(self._knows_the_weights)
+        written = 0
+        knows_the_weights = cache(self._knows_the_weights)  # it reads every weight: once, and only if a file is due
         try:
             for entry in sorted(entries, key=lambda entry: (entry.is_branch, -entry.used_at)):
                 with self.folder.writing():
@@ -96,9 +102,12 @@ class Spill:
                     self.folder.remove(name)
 
     def _knows_the_weights(self) -> bool:
-        """A file that named other weights than made its keys would mislead every process that has those."""
+        """Whether it is certain which weights made the keys. A file that named others would mislead every process."""
         served = self._served()
-        if served is None or (reading := served.reading) is None:
+        if served is None:
+            return False
+        reading = served.reading
+        if reading is None:
             return False
         if reading.missed_a_write(served.model):
             raise KVPluginsError(
@@ -108,29 +117,31 @@ class Spill:
         return True
 
     def _write(self, entry: Entry, knows_the_weights: Callable[[], bool]) -> bool:
+        """Return whether a file was written. It replaces those that hold only beginnings of it."""
         with self._lock:
             tree = self._tree(entry.realm, not entry.prefix.needs_checkpoints)
-            longer, length, _ = tree.match(entry.key)
+            match = tree.match(entry.key)
             needless = [stored.name for stored in tree.within(entry.key) if entry.can_return_to(length_of(stored.key))]
-        if longer and length == len(entry.prefix):
-            self.folder.touch(longer.name, entry.used_at)
+        if match.item is not None and match.length == len(entry.prefix):  # a file already has all of it
+            self.folder.touch(match.item.name, entry.used_at)
             return False
         if not knows_the_weights():
             return False
         # The realm stands for the calibrations, which would be the same in every file.
         saved = replace(entry.prefix.to_saved(entry.made_by), calibrations=(), realm=entry.realm.name)
-        if not self.folder.make_room(file.most_bytes(saved), entry.used_at, first=needless):
+        if not self.folder.make_room(session_format.most_bytes(saved), entry.used_at, first=needless):
             return False
-        name = _name(entry.realm, entry.key)
-        file.write(self.folder.path / name, saved)
+        name = _file_name(entry.realm, entry.key)
+        session_format.write(self.folder.path / name, saved)
         self.folder.set_use(name, entry.used_at)
-        for name in needless:
-            self.folder.remove(name)
+        for shorter in needless:
+            self.folder.remove(shorter)
         return True
 
-    def _tree(self, realm: Realm, is_croppable: bool) -> Tree[Stored]:
-        """As the folder is now."""
-        if (names := self.folder.names()) is not self._names:
+    def _tree(self, realm: Realm, is_croppable: bool) -> Tree[SpilledPrefix]:
+        """The realm's files, as the folder is now. Other processes may have added and removed some."""
+        names = self.folder.names()
+        if names is not self._names:
             for name in self._names - names:
                 self._forget(name)
             for name in names - self._names:
@@ -138,26 +149,28 @@ class Spill:
             self._names = names
         for name in self._unread.pop(realm.name, ()):
             self._read_tokens(name, realm, is_croppable)
-        return self._trees.get(realm.name) or Tree()
+        return self._trees.get(realm.name, Tree())
 
     def _read_tokens(self, name: str, realm: Realm, is_croppable: bool) -> None:
         if not self.folder.is_ours(name):
             return
         try:
-            tokens, checkpoints = file.read_points(self.folder.path / name)
+            tokens, checkpoints = session_format.read_tokens_and_checkpoints(self.folder.path / name)
             key = key_of(tokens)
-            if _name(realm, key) != name or not all(0 < at <= length_of(key) for at in checkpoints):
+            if _file_name(realm, key) != name or not all(0 < length <= length_of(key) for length in checkpoints):
                 raise KVPluginsError(f"{os.fspath(self.folder.path / name)!r} does not hold what its name says.")
         except KVPluginsError as error:
             self._discard(name, error)
             return
-        stored = self._known[name] = Stored(name, key, tuple(checkpoints), is_croppable)
+        stored = SpilledPrefix(name, key, tuple(checkpoints), is_croppable)
+        self._known[name] = stored
         self._trees.setdefault(realm.name, Tree()).add(stored)
 
     def _forget(self, name: str) -> None:
         realm_name = _realm_name(name)
-        if unread := self._unread.pop(realm_name, set()) - {name}:
-            self._unread[realm_name] = unread
+        self._unread[realm_name].discard(name)
+        if not self._unread[realm_name]:
+            del self._unread[realm_name]
         if stored := self._known.pop(name, None):
             self._trees[realm_name].remove(stored)
             if not self._trees[realm_name]:
@@ -170,5 +183,5 @@ class Spill:
             self._forget(name)
             self._names -= {name}
         if is_damaged:
-            cause = str(error).replace(file.FIX, "")
+            cause = str(error).replace(session_format.FIX, "")
             warnings.warn(f"The pool has removed a damaged file, and computes its tokens again. {cause}", stacklevel=1)

@@ -11,6 +11,7 @@ from ..hf import images, options
 from ..hf.asked import CACHE_ARGUMENTS
 from .prompt import Prompt
 
+# Arguments of `generate` that are no part of its config, and yet change no key.
 _HARMLESS = {"tokenizer", "assistant_tokenizer", "output_attentions", "output_hidden_states", "logits_to_keep"}
 
 
@@ -30,27 +31,32 @@ class Request(NamedTuple):
 
 
 def by_name(inputs: Any, generation_config: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `generate`. The first may be ids, or all that a tokenizer or a processor gave."""
+    """All arguments of `generate` in one dict. `inputs` may be ids, or all that a tokenizer or a processor gave."""
     named = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
     return {**named, **kwargs, "generation_config": generation_config}
 
 
 def for_generate(model: Any, kwargs: Mapping[str, Any]) -> Request:
+    """Check the arguments of `generate`. Raises `Unservable` for sound ones that rule out reuse."""
     rest = {name: value for name, value in kwargs.items() if value is not None or name not in CACHE_ARGUMENTS}
     ids, mask = rest.pop("input_ids", None), rest.pop("attention_mask", None)
     image_inputs = _take_images(model, rest)
     config = _generation_config(model, rest)
     if config.cache_implementation is not None:  # the model's default
         rest["cache_implementation"] = None
-    mask = _inferred_mask(ids, config) if mask is None else mask
-    return Request(Prompt(model, *checked_tokens(model, ids, mask), image_inputs), config, rest)
+    if mask is None:
+        mask = _inferred_mask(ids, config)
+    ids, mask = checked_tokens(model, ids, mask)
+    return Request(Prompt(model, ids, mask, image_inputs), config, rest)
 
 
 def for_logits(model: Any, input_ids: object, mask: object, others: Mapping[str, Any]) -> Prompt:
+    """Likewise for `logits`, where `others` may only be images."""
     rest = dict(others)
     image_inputs = _take_images(model, rest)
     _refuse(name for name, value in rest.items() if value is not None)
-    return Prompt(model, *checked_tokens(model, input_ids, mask), image_inputs)
+    ids, mask = checked_tokens(model, input_ids, mask)
+    return Prompt(model, ids, mask, image_inputs)
 
 
 def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor, Tensor]:
@@ -62,7 +68,10 @@ def checked_tokens(model: Any, input_ids: object, mask: object) -> tuple[Tensor,
     if not input_ids.numel():
         raise KVPluginsError("input_ids is empty. Pass the whole sequence, with at least one token.")
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", None)
-    words = input_ids.masked_fill(input_ids == max(images.placeholder(model) or 0, 0), 0)  # that may lie past the end
+    words = input_ids
+    image_id = images.placeholder(model)
+    if image_id is not None and image_id > 0:  # it may lie past the end of the vocabulary
+        words = input_ids.masked_fill(input_ids == image_id, 0)
     if int(words.min()) < 0 or (vocabulary and int(words.max()) >= vocabulary):
         raise KVPluginsError(
             f"input_ids must lie within the model's {vocabulary} tokens. Use the model's own tokenizer."
@@ -86,12 +95,14 @@ def _take_images(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         found = {name: kwargs.pop(name, None) for name in names}
         return {name: value for name, value in found.items() if value is not None}
     for name in images.TOKEN_TYPES:  # some tokenizers return token types that are all zero, and so say nothing
-        if isinstance(types := kwargs.get(name), Tensor) and not types.any():
+        types = kwargs.get(name)
+        if isinstance(types, Tensor) and not types.any():
             del kwargs[name]
     return {}
 
 
 def _refuse(names: Iterable[str]) -> None:
+    """Raise if there are any."""
     if names := sorted(names):
         raise Unservable(", ".join(names))
 
@@ -102,8 +113,10 @@ def _generation_config(model: Any, kwargs: dict[str, Any]) -> Any:
     _refuse(name for name, value in rest.items() if value is not None and name not in _HARMLESS)
     _refuse(name for name in ("cache_implementation", "cache_config", "custom_generate") if kwargs.get(name))
     given = getattr(kwargs.get("generation_config"), "cache_implementation", None)
-    _refuse(["cache_implementation"] if given not in (None, model.generation_config.cache_implementation) else [])
-    _refuse(["token_healing"] if config.token_healing else [])
+    if given not in (None, model.generation_config.cache_implementation):
+        raise Unservable("cache_implementation")
+    if config.token_healing:
+        raise Unservable("token_healing")
     return config
 
 

@@ -1,10 +1,14 @@
-"""A cache together with the tokens that it holds, and the ways back to an earlier point."""
+"""A cache together with the tokens that it holds, and the ways back to an earlier point.
+
+There are two ways back. A layer that keeps all its tokens is cropped. Recurrent state, and a layer that has evicted
+tokens, can only return to a checkpoint.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,65 +24,93 @@ from .checkpoint import Checkpoint
 from .matching import best_rows
 
 MAX_CHECKPOINTS = 8
-_SPARED_CHECKPOINTS = 3  # the latest: enough to edit the last prompt, or to redo its reply
-_SPARED_TOKENS = 64  # nor does a checkpoint so near the end go for its size
-_MAX_GROWTH = 1.5  # of the cache's keys and values, by those that only checkpoints hold
+# Checkpoints keep evicted tokens alive. So the older ones go while all keys and values together take more than
+# `_MAX_GROWTH` times the cache's own. The latest are spared, and so are those near the end.
+_MAX_GROWTH = 1.5
+_SPARED_CHECKPOINTS = 3  # enough to edit the last prompt, or to redo its reply
+_SPARED_TOKENS = 64
+
+Work = Literal["feeding", "rearranging"]
+
+
+class Allocations(NamedTuple):
+    shareable: list[Tensor]
+    """The tensors that forks may have too."""
+    own_bytes: int
+    """Of the parts that each fork copies."""
 
 
 class Prefix:
-    """`tokens` is `[batch, length]` on the CPU, as a `Prompt` has them."""
+    """A session has one, and a pool many."""
 
     def __init__(self, cache: PluginCache) -> None:
         self.cache = cache
         self.tokens = torch.empty(0, 0, dtype=torch.long, device="cpu")
+        """`[batch, length]` on the CPU, as a `Prompt` has them."""
         self.checkpoints: dict[int, Checkpoint] = {}
+        """By the length at which each was taken."""
         evicts = any(layer.retention not in (None, Window()) for layer in cache.plan.layers)
-        self.needs_checkpoints = evicts or any(type(part) not in (Engine, FixedKV) for _, part in cache.named_parts())
+        has_other_parts = any(type(part) not in (Engine, FixedKV) for _, part in cache.named_parts())
+        self.needs_checkpoints = evicts or has_other_parts
         self.reused = 0
         """The columns that the last turn did not compute again."""
         self._refills = cache.refills
-        # What an exception interrupted, if anything.
-        self._busy: Literal["feeding", "rearranging"] | None = None
+        """How often the model had emptied the cache to compute all tokens again, when that was last noted."""
+        self._busy: Work | None = None
+        """The work in progress. Between calls, that which an exception has interrupted."""
 
     def __len__(self) -> int:
         return self.tokens.shape[1]
 
     def nbytes(self, on_disk: bool) -> int:
         """Of the cache and its checkpoints, counting once what they share."""
-        allocations, others = self.allocations(on_disk)
-        return storage_bytes(allocations) + others
+        allocations = self.allocations(on_disk)
+        return storage_bytes(allocations.shareable) + allocations.own_bytes
 
-    def allocations(self, on_disk: bool) -> tuple[list[Tensor], int]:
-        """The tensors that forks may share, and the bytes of the parts that each fork copies."""
-        allocations = [x for checkpoint in self.checkpoints.values() for x in checkpoint.allocations(on_disk)]
-        others = 0
+    def allocations(self, on_disk: bool) -> Allocations:
+        shareable = [x for checkpoint in self.checkpoints.values() for x in checkpoint.allocations(on_disk)]
+        own_bytes = 0
         for _, part in self.cache.named_parts():
             if type(part) is Engine:
-                allocations += part.allocations(on_disk)
+                shareable += part.allocations(on_disk)
             else:
-                others += part.disk_nbytes if on_disk else part.nbytes
-        return allocations, others
+                own_bytes += part.disk_nbytes if on_disk else part.nbytes
+        return Allocations(shareable, own_bytes)
 
     def fork(self) -> "Prefix":
         twin = copy.copy(self)
-        twin.cache, twin.checkpoints = copy.deepcopy(self.cache), dict(self.checkpoints)  # checkpoints never change
+        twin.cache = copy.deepcopy(self.cache)
+        twin.checkpoints = dict(self.checkpoints)  # each of them never changes
         twin._busy = None
         return twin
 
     def to_saved(self, identity: Identity) -> Saved:
-        plan, checkpoints = self.cache.plan, {at: point.to_tensors() for at, point in self.checkpoints.items()}
-        calibrations = tuple(plan.calibrations.values())
-        return Saved(plan.spec, plan.overrides, self.tokens, self.cache.state(), checkpoints, identity, calibrations)
+        """What a session file holds. `identity` is that of the model that made the keys."""
+        plan = self.cache.plan
+        return Saved(
+            spec=plan.spec,
+            overrides=plan.overrides,
+            tokens=self.tokens,
+            cache=self.cache.state(),
+            checkpoints={length: checkpoint.to_tensors() for length, checkpoint in self.checkpoints.items()},
+            identity=identity,
+            calibrations=tuple(plan.calibrations.values()),
+        )
 
     def put_away(self, earlier: "Prefix | None") -> None:
-        """Take as little memory as can be. `earlier` holds the same numbers for its tokens, and will share them."""
-        others = dict(earlier.cache.named_parts()) if earlier and earlier._refills == self._refills else {}
-        for at, part in self.cache.named_parts():
+        """Take as little memory as can be, for a stay in a pool.
+
+        `earlier` has the very same keys and values for its own tokens, so the two will share those.
+        """
+        earlier_engines = {}
+        if earlier and earlier._refills == self._refills:
+            earlier_engines = {name: part for name, part in earlier.cache.named_parts() if isinstance(part, Engine)}
+        for name, part in self.cache.named_parts():
             if type(part) is Engine:
-                part.put_away(other if isinstance(other := others.get(at), Engine) else None)
+                part.put_away(earlier_engines.get(name))
 
     @contextmanager
-    def doing(self, work: Literal["feeding", "rearranging"]) -> Iterator[None]:
+    def doing(self, work: Work) -> Iterator[None]:
         """Leave a mark for `recover` unless the work finishes. With no handler, a second Ctrl-C is safe too."""
         self._busy = work
         yield
@@ -89,20 +121,26 @@ class Prefix:
         if self._busy is None:
             return
         is_intact = self._busy == "feeding" and not self.cache.torn and self.cache.refills == self._refills
-        length = max(self.checkpoints, default=0) if self.needs_checkpoints else len(self)
+        if not is_intact:
+            length = 0
+        elif self.needs_checkpoints:
+            length = max(self.checkpoints, default=0)
+        else:
+            length = len(self)
         with self.doing("rearranging"):
-            self._rewind(length if is_intact else 0)
+            self._rewind(length)
             self._refills = self.cache.refills
 
     def fed(self, tokens: Tensor) -> None:
         """Note that the cache now holds `tokens`."""
         self.tokens = tokens.clone()
         if self.cache.refills != self._refills:  # the model computed them all again to get there
-            self._refills, self.reused = self.cache.refills, 0
+            self._refills = self.cache.refills
+            self.reused = 0
             self.checkpoints.clear()
 
-    def mark(self) -> None:
-        """Take a checkpoint here. The first one stays, since it is usually a system prompt or a document."""
+    def take_checkpoint(self) -> None:
+        """Take one here, if it is needed. The first one stays, since it is usually a system prompt or a document."""
         if self.cache.awaits_prompt_end and not self.cache.scores_whole_prompts:
             return  # it would keep alive all that is about to be evicted
         if self.needs_checkpoints and len(self) and len(self) not in self.checkpoints:
@@ -113,16 +151,17 @@ class Prefix:
 
     def _thin_checkpoints(self) -> None:
         """Drop older checkpoints, oldest first, while they keep too many evicted tokens alive."""
-        older = [at for at in sorted(self.checkpoints)[1:-_SPARED_CHECKPOINTS] if at < len(self) - _SPARED_TOKENS]
+        candidates = sorted(self.checkpoints)[1:-_SPARED_CHECKPOINTS]
+        older = [length for length in candidates if length < len(self) - _SPARED_TOKENS]
         if not (older and self.checkpoints[len(self)].engines):
             return
         own = _allocations(part for _, part in self.cache.named_parts() if type(part) is Engine)
-        held = {at: _allocations(checkpoint.engines.values()) for at, checkpoint in self.checkpoints.items()}
+        held = {length: _allocations(checkpoint.engines.values()) for length, checkpoint in self.checkpoints.items()}
         limit = _MAX_GROWTH * storage_bytes(own)
-        for at in older:
+        for length in older:
             if storage_bytes([*own, *chain.from_iterable(held.values())]) <= limit:
                 return
-            del self.checkpoints[at], held[at]
+            del self.checkpoints[length], held[length]
 
     def match(self, tokens: Tensor) -> tuple[Tensor, int]:
         """The held row that best matches each row of `tokens`, and how many columns match in all of them."""
@@ -145,6 +184,7 @@ class Prefix:
                 self._rewind(max((at for at in self.checkpoints if at <= length), default=0))
 
     def select(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. One may come several times."""
         if not len(self) or rows.tolist() == list(range(len(self.tokens))):
             return
         with self.doing("rearranging"):
@@ -153,6 +193,7 @@ class Prefix:
             self.checkpoints = {at: checkpoint.selected(rows) for at, checkpoint in self.checkpoints.items()}
 
     def _rewind(self, length: int) -> None:
+        """Unlike a crop, this works when an interrupted pass has left the layers at different lengths."""
         if length in self.checkpoints:
             self.checkpoints[length].restore(self.cache, length)
         elif length:

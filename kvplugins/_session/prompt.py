@@ -24,7 +24,8 @@ class Prompt:
     """
 
     def __init__(self, model: Any, ids: Tensor, mask: Tensor, image_inputs: Mapping[str, Any] | None = None) -> None:
-        self.ids, self.mask = ids, mask
+        self.ids = ids
+        self.mask = mask
         self.images = Images(model, ids, image_inputs) if image_inputs else None
         self.tokens = ids.cpu().clone()
         if self.images:
@@ -45,11 +46,15 @@ class Prompt:
 
 
 def _mark_picture(tokens: Tensor, images: Images, picture: Picture) -> None:
-    """Spread a SHA-256 of the picture over its tokens, 62 bits to each. Rows differ, since they may share a picture."""
+    """Replace the picture's placeholders in `tokens` by a SHA-256 of its contents, 62 bits to each.
+
+    Each row gets other numbers, since one `Picture` may stand for the images of all rows.
+    """
     contents = {name: [str(x.dtype), x.shape, digest(x)] for name, x in images.tensors_of(picture, picture).items()}
     columns = slice(picture.columns.start, picture.columns.stop)
     for row, is_placeholder in enumerate(images.is_placeholder[:, columns]):
-        count, in_earlier_rows = int(is_placeholder.sum()), int(images.is_placeholder[:row, columns].sum())
+        count = int(is_placeholder.sum())
+        in_earlier_rows = int(images.is_placeholder[:row, columns].sum())
         layout = [row, count, in_earlier_rows]
         text = json.dumps([contents, images.settings, sorted(images.token_types), layout], sort_keys=True)
         words = np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u8") >> 2

@@ -1,4 +1,4 @@
-"""Fills an empty session from what a file held, after checking that its tensors fit together."""
+"""Fills an empty prefix from what a file held, after checking that its tensors fit together."""
 
 import os
 from collections.abc import Mapping
@@ -17,15 +17,20 @@ from .prompt import PADDING
 
 
 def restore(path: AnyPath, saved: Saved, prefix: Prefix, model: Any, probe: Mapping[str, Tensor] | None) -> None:
-    """`probe` is the state after one token of a model that has its own."""
-    cache, devices = prefix.cache, layer_devices(model, len(prefix.cache.layers))
+    """`probe` is from `Served.probe`: for a model with a state of its own, it shows the shapes that this must have."""
+    cache = prefix.cache
+    devices = layer_devices(model, len(cache.layers))
     try:
         _check_tokens(saved)
         cache.load_state(saved.cache, devices)
         _check_cache(saved, prefix, probe)
-        homes = {at: devices[cache.layers[int(at.split(".")[0])].plan.layer.index] for at, _ in cache.named_parts()}
+        part_devices = {}
+        for name, _ in cache.named_parts():
+            layer = cache.layers[int(name.split(".")[0])]
+            part_devices[name] = devices[layer.plan.layer.index]  # a looping model has several layers for one index
         prefix.checkpoints = {
-            length: Checkpoint.from_tensors(tensors, cache, homes) for length, tensors in saved.checkpoints.items()
+            length: Checkpoint.from_tensors(tensors, cache, part_devices)
+            for length, tensors in saved.checkpoints.items()
         }
         for length, checkpoint in prefix.checkpoints.items():
             if any(engine.seen != length for engine in checkpoint.engines.values()):
@@ -46,7 +51,8 @@ def _check_tokens(saved: Saved) -> None:
 
 
 def _check_cache(saved: Saved, prefix: Prefix, probe: Mapping[str, Tensor] | None) -> None:
-    cache, (rows, length) = prefix.cache, saved.tokens.shape
+    cache = prefix.cache
+    rows, length = saved.tokens.shape
     lengths = {layer.get_seq_length() for layer in cache.layers if layer.parts and not layer.plan.layer.cross_attention}
     if cache.get_seq_length() != length or lengths - {0, length} or (length and cache.batch_size != rows):
         raise KVPluginsError("Its cache does not hold its tokens.")

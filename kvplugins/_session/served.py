@@ -18,7 +18,7 @@ from .prefix import Prefix
 
 
 class Served:
-    """`holder` is what errors call the session or the pool. Threads may share it."""
+    """`holder` is "session" or "pool", for the errors. Threads may share it."""
 
     def __init__(self, holder: str, model: Any, spec: str, options: Mapping[str, Any]) -> None:
         if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
@@ -26,23 +26,27 @@ class Served:
         self._holder = holder
         model = getattr(model, "_orig_mod", model)  # generate goes round torch.compile's wrapper too
         self._given: Any = model
+        """With PEFT's wrapper, if it came in one."""
         self._refuse(peft.obstacle(model))
         self.model = peft.without_wrappers(model)
         self.spec = spec
         self.options = {name: copy.copy(x) if isinstance(x, dict) else x for name, x in options.items()}
         self.reading: Reading | None = None
+        """The latest. Without one, `identify` reads every weight."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"reading": None}  # it watches this process's tensors; a copy reads its own model anew
 
     def fork(self) -> "Served":
         twin = copy.copy(self)
-        twin.reading = self.reading
+        twin.reading = self.reading  # which `__getstate__` has left out
         return twin
 
     def identify(self) -> Identity:
-        earlier = self.reading
-        reading = self.reading = earlier.refreshed(self.model) if earlier else Reading(self.model)
+        """The model's identity as it is now."""
+        earlier = self.reading  # read once, since another thread may replace it
+        reading = earlier.refreshed(self.model) if earlier else Reading(self.model)
+        self.reading = reading
         return reading.identity
 
     def check_state(self) -> None:
@@ -54,7 +58,7 @@ class Served:
             )
 
     def plan(self) -> Plan:
-        """For the model as it is now."""
+        """The plan for the model as it is now. Raises for a model whose prefixes cannot be reused."""
         plan = build.plan(self.model, self.spec, **self.options)
         architecture = plan.architecture
         if architecture.encoder_decoder:
@@ -65,19 +69,20 @@ class Served:
         return plan
 
     def adopt_generation_config(self) -> None:
-        """As the `generate` of PEFT's wrapper does, which we go round."""
+        """Hand the config of PEFT's wrapper to the model, as the wrapper's `generate` does, which we do not call."""
         self.model.generation_config = self._given.generation_config
 
     def runner(self, plan: Plan) -> Any:
-        """The model, or a stand-in for one that takes no cache."""
+        """What to call: the model, or if that takes no cache, a stand-in that carries its state in ours."""
         return on_our_cache(self.model) if plan.architecture.carrier else self.model
 
     def probe(self, plan: Plan) -> dict[str, Tensor] | None:
-        """The state after one token, if the model has its own."""
+        """For a model with a state of its own, that state after one token. A file's must have the same shapes."""
         if not plan.architecture.carrier:
             return None
         cache = empty_prefix(plan).cache
-        feed(self.runner(plan), cache, torch.zeros(1, 1, dtype=torch.long, device=self.model.device), None, 1)
+        one_token = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
+        feed(self.runner(plan), cache, one_token, None, 1)
         return cache.checkpoint()
 
     def _refuse(self, obstacle: str | None) -> None:
@@ -88,4 +93,5 @@ class Served:
 
 def empty_prefix(plan: Plan) -> Prefix:
     carrier = plan.architecture.carrier
-    return Prefix(carrying_cache(plan, carrier) if carrier else build.build_cache(plan))
+    cache = carrying_cache(plan, carrier) if carrier else build.build_cache(plan)
+    return Prefix(cache)

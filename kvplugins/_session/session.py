@@ -1,4 +1,4 @@
-"""Computes only what differs from the tokens that it already holds."""
+"""`kvplugins.Session`: takes every turn on one prefix, and starts again when the model has changed."""
 
 import os
 import warnings
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import KVPluginsError
 from .._format import paths
-from .._format import session as file
+from .._format import session as session_format
 from .._identity.reading import Reading
 from .._identity.value import Identity
 from .._plan import Plan
@@ -98,7 +98,7 @@ class Session:
         """Write the session to one safetensors file, atomically. It opens with the model as it made the keys."""
         target = paths.checked(path)
         self._prefix.recover()
-        file.write(target, self._prefix.to_saved(self._identity_to_save()))
+        session_format.write(target, self._prefix.to_saved(self._identity_to_save()))
 
     @classmethod
     def load(
@@ -108,18 +108,20 @@ class Session:
 
         `directory` replaces the folder that the file's spec names, if it names one.
         """
-        source, blank = paths.checked(path), cls(model)
-        name, identity = repr(os.fspath(source)), blank._served.identify()
-        saved = file.read(source, model, identity)
+        source = paths.checked(path)
+        name = repr(os.fspath(source))
+        blank = cls(model)  # refuses a model that no session serves, before the file's spec could be blamed
+        identity = blank._served.identify()
+        saved = session_format.read(source, model, identity)
         try:
             saved = with_usable_folders(saved, name, directory)
             session = cls(model, saved.spec, **options_like(saved.overrides, saved.calibrations))
         except KVPluginsError as error:
             raise KVPluginsError(f"{name} was saved with a policy that cannot be used here. {error}") from error
         restore(source, saved, session._prefix, session._served.model, blank._served.probe(blank._plan))
-        session._served.reading, session._made_by = blank._served.reading, saved.identity
-        adapters = peft.configs(model)
-        if saved.version == 1 and (len(adapters) > 1 or (adapters and not identity.adapters)):
+        session._served.reading = blank._served.reading  # so that the weights are not read again
+        session._made_by = saved.identity
+        if saved.version == 1 and _has_a_choice_of_adapters(model, identity):
             warnings.warn(
                 f"{name} has format version 1, which does not say which PEFT adapter was active. "
                 "Its tokens will be computed again.",
@@ -143,10 +145,12 @@ class Session:
             self._served.check_state()
             self._start(identity)
             turn = Turn(self._served, self._prefix, prompt)
-        turn.approach(closely, branch=turn.resume())
+        common = turn.resume()
+        turn.approach(closely, branch=common)
         return turn
 
     def _identity_to_save(self) -> Identity:
+        """That of the model as it made the keys. Raises if that is not certain."""
         model, reading = self._served.model, self._served.reading
         if self._made_by is None or not len(self._prefix):
             return Reading(model).identity
@@ -162,3 +166,9 @@ class Session:
                 "again, and then save it."
             )
         return self._made_by
+
+
+def _has_a_choice_of_adapters(model: Any, identity: Identity) -> bool:
+    """Whether the model has several PEFT adapters, or one that is not in effect."""
+    count = len(peft.configs(model))
+    return count > 1 or (count == 1 and not identity.adapters)

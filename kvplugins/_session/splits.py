@@ -1,4 +1,13 @@
-"""Where a model lets a sequence be split into forward passes without changing its results."""
+"""Where a model lets a sequence be split into forward passes without changing its results.
+
+A point is a number of columns: a pass from `start` to `stop` feeds `ids[:, start:stop]`. The *final pass* is the one
+that reaches the end of the prompt, which `generate` runs itself. Three things rule points out:
+
+- An image must go through the model in one piece.
+- A recurrent layer ignores the mask of a single token. One whose scan `restarts` takes only single tokens on a warm
+  cache.
+- Some models rotate all keys differently once a sequence is *long*, which is past `Architecture.rope_switch`.
+"""
 
 from collections.abc import Iterator
 
@@ -22,6 +31,7 @@ class Splits:
         # Recurrent layers ignore the mask of a single token, so these columns must go with others.
         self._never_alone = (mask == 0).any(0).cpu() & recurrent
         self.long_from = long_from(architecture, mask)
+        """The point from which this prompt is long, or None if it never is."""
         self.last = mask.shape[1] - 1
         """The latest point at which the final pass may start."""
         if self._never_alone[-1]:
@@ -41,27 +51,48 @@ class Splits:
     def at_or_before(self, column: int) -> int:
         """The nearest point that lies within no picture, and leaves something for the final pass."""
         column = min(column, self.last)
-        return next((picture.start for picture in self._pictures if column in picture), column)
+        for picture in self._pictures:
+            if column in picture:
+                return picture.start
+        return column
 
     def can_start_at(self, start: int, held_is_long: bool) -> bool:
-        """Whether `start` held tokens can be continued."""
-        if start != self.at_or_before(start) or (self._restarts and self._never_alone[start:].any()):
+        """Whether `start` held tokens can be continued. `held_is_long` says which rotation their keys have."""
+        if start != self.at_or_before(start):
             return False
-        return start >= self.long_from if self.long_from else not held_is_long
+        if self._restarts and self._never_alone[start:].any():
+            return False
+        if self.long_from:
+            return start >= self.long_from
+        return not held_is_long
 
     def whole_chunks(self, start: int) -> int:
         """How far full chunks reach before the final pass."""
         end = start + (self.last - start) // CHUNK_TOKENS * CHUNK_TOKENS
-        return self._images.stop if end in self._images[1:] else end
+        if self._images.start < end < self._images.stop:
+            return self._images.stop
+        return end
 
     def stops(self, start: int, end: int) -> Iterator[int]:
         """The end of each pass from `start` towards `end`. What is left must go with the tokens that follow."""
         while start < end:
-            stop = min(start + CHUNK_TOKENS, end)
-            if self._restarts:
-                stop = start + 1 if start else end
-            stop = max(stop, self.long_from or 0)  # every pass must see that the sequence is a long one
-            stop = next((picture.stop for picture in self._pictures if stop in picture[1:]), stop)
+            stop = self._next_stop(start, end)
             if stop > end or (stop == start + 1 and self._never_alone[start]):
                 return
-            yield (start := stop)
+            yield stop
+            start = stop
+
+    def _next_stop(self, start: int, end: int) -> int:
+        """It may lie past `end`."""
+        if not self._restarts:
+            stop = min(start + CHUNK_TOKENS, end)
+        elif start == 0:
+            stop = end
+        else:
+            stop = start + 1
+        if self.long_from:  # every pass must see that the sequence is a long one
+            stop = max(stop, self.long_from)
+        for picture in self._pictures:
+            if picture.start < stop < picture.stop:
+                return picture.stop
+        return stop

@@ -1,4 +1,8 @@
-"""One call on a prefix: back to what it shares with the prompt, then on to the end. Sessions and pools both use it."""
+"""One call on a prefix: back to what it shares with the prompt, then on to the end. Sessions and pools both use it.
+
+Say the prefix holds `A B C D`, and the prompt is `A B X Y Z`. `resume` goes back to `A B`. `approach` may feed `X Y`
+and take a checkpoint. `logits` or `generate` feeds the rest.
+"""
 
 import copy
 from collections.abc import Callable
@@ -26,6 +30,7 @@ _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn
 
 
 def check_request(request: Request, plan: Plan) -> None:
+    """The one check of `generate`'s arguments that needs the plan. `arguments.py` has the others."""
     if plan.architecture.carrier and speculates(request.config, request.options):
         raise Unservable("speculation", "This model's own state cannot take drafted tokens back. Drop the speculation.")
 
@@ -34,7 +39,9 @@ class Turn:
     """Making one only checks the prompt. Then come `resume`, `approach`, and `logits` or `generate`."""
 
     def __init__(self, served: Served, prefix: Prefix, prompt: Prompt) -> None:
-        self._served, self.prefix, self.prompt = served, prefix, prompt
+        self._served = served
+        self.prefix = prefix
+        self.prompt = prompt
         self._plan = prefix.cache.plan
         self.splits = Splits(self._plan.architecture, prompt)
         prefix.cache.check_attention_mask(prompt.mask)
@@ -58,18 +65,23 @@ class Turn:
         return common
 
     def approach(self, closely: bool, branch: int = 0) -> None:
-        """Come to within one forward pass of the end: `closely`, or where a checkpoint is due, one token.
+        """Feed the prompt until one forward pass is left.
 
-        An earlier prompt left this one at `branch`, so the next may too.
+        That pass is as short as can be, usually one token, with `closely` or if the prefix needs checkpoints. `branch`
+        is where this prompt left the earlier one. The next may leave there too, so it gets a checkpoint.
         """
-        prefix, is_scored = self.prefix, self._is_scored_in_parts
-        if not is_scored:
-            self._feed_what_rows_share()
+        prefix = self.prefix
+        if self._is_scored_in_parts:
+            prefix.select(self._rows)
+            self._advance(self.splits.whole_chunks(len(prefix)))
+            return
+        self._feed_what_rows_share()
         prefix.select(self._rows)
-        if not is_scored:
-            self.checkpoint_at(branch)
-        goes_closely = (closely or prefix.needs_checkpoints) and not is_scored
-        self._advance(self.splits.last if goes_closely else self.splits.whole_chunks(len(prefix)))
+        self.checkpoint_at(branch)
+        if closely or prefix.needs_checkpoints:
+            self._advance(self.splits.last)
+        else:
+            self._advance(self.splits.whole_chunks(len(prefix)))
 
     def checkpoint_at(self, column: int) -> None:
         """Feed up to there and take a checkpoint, if a crop would not lead back and the pass is worth it."""
@@ -78,20 +90,26 @@ class Turn:
             self._advance(column)
 
     def logits(self) -> Tensor:
-        is_scored = self._is_scored_in_parts
+        """Run the final pass, and return the next-token logits, `[batch, vocab]`."""
+        is_scored = self._is_scored_in_parts  # the pass may change that
         logits = self._feed(len(self.prompt))[:, -1].clone()
         if is_scored:
-            self.prefix.mark()
+            self.prefix.take_checkpoint()
         return logits
 
     def generate(self, request: Request, made_by: Identity, after_prompt: Callable[[], None] | None = None) -> Any:
-        """`after_prompt` is called when the prefix holds just the prompt, if there is such a time."""
-        prefix, prompt, options = self.prefix, self.prompt, dict(request.options)
+        """Have the model's `generate` run the final pass and write the reply, which the prefix then holds too.
+
+        `made_by` is the identity that the model must keep for that to be reusable. `after_prompt` is called when the
+        prefix holds just the prompt, if there is such a time.
+        """
+        prefix, prompt = self.prefix, self.prompt
+        options = dict(request.options)
         changes: list[bool] = []
         if any(options.get(name) for name in _CALLBACKS):  # one may change the model, and change it back
             _after_each_step(options, lambda: changes.append(self._served.identify() != made_by))
         if self._is_scored_in_parts:
-            after_prompt = prefix.mark  # such a prompt has no checkpoint before its last token
+            after_prompt = prefix.take_checkpoint  # such a prompt has no checkpoint before its last token
         if after_prompt and not request.branches:
             _after_each_step(options, lambda: self._if_at_prompt_end(after_prompt))
         # Branches grow on a copy, and the prefix stays at their common prompt.
@@ -104,7 +122,7 @@ class Turn:
             if not request.branches:
                 reply = sequences[:, len(prompt) : cache.get_seq_length()].cpu()
                 prefix.fed(torch.cat([prompt.tokens, reply], 1))
-                prefix.mark()
+                prefix.take_checkpoint()
         if self._is_long(prefix.tokens) and not self._is_long(prompt.tokens):
             self.is_reusable = False  # the earlier keys may have the short rotation
         if sequences.shape[1] > len(prompt) + 1 and (any(changes) or self._served.identify() != made_by):
@@ -117,6 +135,7 @@ class Turn:
         return self.prefix.cache.will_score and not self.prefix.cache.scores_whole_prompts
 
     def _is_long(self, tokens: Tensor) -> bool:
+        """Whether the model gives these tokens the rotation of a long sequence."""
         return long_from(self._plan.architecture, tokens != PADDING) is not None
 
     def _if_at_prompt_end(self, action: Callable[[], None]) -> None:
@@ -126,6 +145,7 @@ class Turn:
             action()
 
     def _feed_what_rows_share(self) -> None:
+        """Compute the beginning that all rows have in common on one row, which all of them then continue."""
         tokens = self.prompt.tokens
         if len(tokens) == 1 or not self.splits.can_share:
             return
@@ -139,24 +159,22 @@ class Turn:
         """Feed all rows, or the first so many, towards `end`, and take a checkpoint there."""
         for stop in self.splits.stops(len(self.prefix), end):
             self._feed(stop, rows)
-        self.prefix.mark()
+        self.prefix.take_checkpoint()
 
     def _feed(self, stop: int, rows: int | None = None) -> Tensor:
         prefix, prompt = self.prefix, self.prompt
-        ids, mask, inputs = (
-            prompt.ids[:rows, :stop],
-            prompt.mask[:rows, :stop],
-            prompt.inputs_for(len(prefix), stop, rows),
-        )
+        ids, mask = prompt.ids[:rows, :stop], prompt.mask[:rows, :stop]
+        inputs = prompt.inputs_for(len(prefix), stop, rows)
+        new = stop - len(prefix)
         with prefix.doing("feeding"):
-            runner, new = self._served.runner(self._plan), stop - len(prefix)
+            runner = self._served.runner(self._plan)
             logits = feed(runner, prefix.cache, ids, mask, new, prompt_end=len(prompt), inputs=inputs)
             prefix.fed(prompt.tokens[:rows, :stop])
         return logits
 
 
 def _after_each_step(options: dict[str, Any], action: Callable[[], None]) -> None:
-    """Stopping criteria run last, just before the next forward pass."""
+    """Add `action` to `generate`'s options as a stopping criterion. Those run last, just before the next pass."""
 
     def criterion(ids: Tensor, *args: Any, **others: Any) -> Tensor:
         action()
