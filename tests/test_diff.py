@@ -107,6 +107,21 @@ def test_a_loss_excuses_only_what_it_can_reach(monkeypatch):
     assert place(report) == (1, 0, "keys", 0, 20) and "not expected" in report.expected
 
 
+def test_eviction_excuses_no_difference_between_a_batch_and_its_rows():
+    model, (ids, mask) = build("llama"), left_padded([12, 9])
+    options = {"policy": "sliding(window=4)", "mode": "batch", "attention_mask": mask, "steps": 1}
+    report = kvplugins.diff(model, ids, **options)
+    assert report.divergence is None and report.expected is None
+
+    def wrong_in_a_batched_step(module, inputs, keys):
+        return keys * 1.01 if keys.shape[:2] == (2, 1) else keys
+
+    model.model.layers[1].self_attn.k_proj.register_forward_hook(wrong_in_a_batched_step)
+    report = kvplugins.diff(model, ids, **options)
+    assert place(report) == (1, 1, "keys", 0, 12)  # layer 0 has evicted tokens by then
+    assert "in a batch as alone: this difference is not expected" in report.expected
+
+
 @pytest.mark.parametrize("policy", ["sliding(window=6, sinks=2)", "keynorm(budget=7)"])
 def test_kept_tokens_are_compared_at_their_own_positions(install, policy):
     install(kvplugins_keynorm)

@@ -15,7 +15,7 @@ from ..hf.build import describe
 from ..hf.cache import decoder_cache
 from ..hf.forward import feed
 
-AT_ONCE = 16
+_AT_ONCE = 16
 
 
 def step_tokens(model: Any, cache: Any) -> int:
@@ -26,7 +26,7 @@ def step_tokens(model: Any, cache: Any) -> int:
         return 1
     if ours is not None and any(_acts_between_tokens(layer) for layer in ours.plan.layers):
         return 1
-    return AT_ONCE
+    return _AT_ONCE
 
 
 def _acts_between_tokens(layer: LayerPlan) -> bool:
@@ -44,7 +44,7 @@ def logits_after(model: Any, cache: Any, ids: Tensor, start: int, step: int) -> 
     """Feed `ids[:, start:]` to a cache that has the tokens before them. Yield `[step, vocab]` for each forward."""
     for first in range(start, ids.shape[1], step):
         count = min(step, ids.shape[1] - first)
-        yield feed(model, cache, ids[:, : first + count], None, count, count)[0]
+        yield feed(model, cache, ids[:, : first + count], None, new=count, scored=count)[0]
 
 
 def predictions(model: Any, cache: Any, ids: Tensor, start: int, step: int) -> Tensor:

@@ -26,7 +26,8 @@ class Scorer:
     """Scores token ids under one spec. A bad spec raises at once."""
 
     def __init__(self, model: Any, spec: str, softmax_dtype: torch.dtype | None = None) -> None:
-        self._model, self._softmax_dtype = model, softmax_dtype
+        self._model = model
+        self._softmax_dtype = softmax_dtype
         self._make_cache = plugin_cache(model, spec)
 
     def choices(self, context: Sequence[int], continuations: Sequence[Sequence[int]]) -> list[Likelihood]:
@@ -35,8 +36,10 @@ class Scorer:
         The context's last token is a decode step and no part of the prefill. Otherwise a continuation's first token,
         which is all of many answers, would be predicted from exact keys and values under any policy.
         """
-        model, length = self._model, len(context) + max(map(len, continuations)) - 1
-        cache, prompt = self._make_cache(length), self._row(context)
+        model = self._model
+        length = len(context) + max(map(len, continuations)) - 1
+        cache = self._make_cache(length)
+        prompt = self._row(context)
         prefilled = len(context) - 1
         _check_one_rotation(cache.plan, prefilled, length)
         if prefilled:
@@ -64,17 +67,21 @@ class Scorer:
         _check_one_rotation(cache.plan, 0, ids.shape[1])
         step = step_tokens(self._model, cache)
         for logits in logits_after(self._model, cache, ids[:, : len(context)], 0, step):
-            first = logits[-1:]
-        return self._likelihood(chain([first], logits_after(self._model, cache, ids, len(context), step)), text)
+            first = logits[-1:]  # the context's last logits predict the text's first token
+        later = logits_after(self._model, cache, ids, len(context), step)
+        return self._likelihood(chain([first], later), text)
 
     def _row(self, tokens: Sequence[int]) -> Tensor:
         return torch.tensor([tokens], device=self._model.device)
 
     def _likelihood(self, chunks: Iterable[Tensor], tokens: Sequence[int]) -> Likelihood:
         """`chunks` are logits `[some tokens, vocab]`. Those of a long text would not fit in memory together."""
-        targets, picked, is_greedy = self._row(tokens)[0], [], True
+        targets = self._row(tokens)[0]
+        picked = []
+        is_greedy = True
         for logits in chunks:
-            expected, targets = targets[: len(logits)].to(logits.device), targets[len(logits) :]
+            expected = targets[: len(logits)].to(logits.device)
+            targets = targets[len(logits) :]
             log_probabilities = logits.log_softmax(1, dtype=self._softmax_dtype)
             picked.append(log_probabilities.gather(1, expected.unsqueeze(1)))
             is_greedy &= bool((log_probabilities.argmax(1) == expected).all())

@@ -1,9 +1,9 @@
 """Measures what a cache costs: bytes, time and quality. `kvplugins compare` and the benchmarks share this code."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .forcing import predictions, step_tokens
 
 TIMED_STEPS = 24
 EXACT = "stock dynamic"
+"""The name, among `stock_caches`, of the cache that all others are compared with."""
 
 
 def plugin_cache(model: Any, spec: str) -> CacheMaker:
@@ -91,6 +92,8 @@ class Result:
 
 
 class _Run(NamedTuple):
+    """One passage on one cache."""
+
     cache: Any
     prefill_seconds: float
     predictions: Tensor
@@ -104,21 +107,24 @@ class Trial:
     """
 
     def __init__(self, model: Any, passages: Tensor, prompt_tokens: int, exact: CacheMaker) -> None:
-        self._model, self._prompt = model, prompt_tokens
-        self._room = passages.shape[1] + TIMED_STEPS
+        self._model = model
+        self._prompt_tokens = prompt_tokens
+        self._max_tokens = passages.shape[1] + TIMED_STEPS
         self._passages = passages.to(model.device).split(1)
         repeated = repeated_tokens(prompt_tokens, passages.shape[1] - prompt_tokens - 1)
         self._repeats = [with_repeat(passage[:, :prompt_tokens], repeated) for passage in self._passages]
         self._expected_next = [self._run(exact, passage[:, :-1]).predictions for passage in self._passages]
         self._expected_repeats = [self._run(exact, ids).predictions for ids in self._repeats]
         self._caches: dict[str, Any] = {}
-        self._untimed: dict[str, Callable[..., Result]] = {}
+        self._untimed: dict[str, Result] = {}
+        """Their speed of decoding is still unknown."""
 
     def _run(self, make: CacheMaker, ids: Tensor) -> _Run:
         """The prompt is a forward of its own, so that a score that reads queries sees none of the scored tokens."""
-        model, cache = self._model, make(self._room)
-        prefill_seconds = seconds(model.device, feed, model, cache, ids[:, : self._prompt], None, self._prompt)
-        return _Run(cache, prefill_seconds, predictions(model, cache, ids, self._prompt, step_tokens(model, cache)))
+        model, length = self._model, self._prompt_tokens
+        cache = make(self._max_tokens)
+        prefill_seconds = seconds(model.device, feed, model, cache, ids[:, :length], None, length)
+        return _Run(cache, prefill_seconds, predictions(model, cache, ids, length, step_tokens(model, cache)))
 
     def add(self, name: str, make: CacheMaker) -> None:
         """Score a cache, and keep it for `results` to time."""
@@ -131,16 +137,16 @@ class Trial:
             cache, prefill_seconds, found = self._run(make, passage[:, :-1])
             prefills.append(prefill_seconds)
             kls.append(divergence(expected, found).mean())
-            losses.append(-found.gather(1, passage[0, self._prompt + 1 :, None]))
+            losses.append(-found.gather(1, passage[0, self._prompt_tokens + 1 :, None]))
             agreements.append(found.argmax(1) == expected.argmax(1))
         kl, kl_spread = _mean_and_spread(kls)
         recall, recall_spread = _mean_and_spread(recalls)
-        result = partial(
-            Result,
+        result = Result(
             name=name,
             nbytes=cache_bytes(cache),
             disk_nbytes=getattr(cache, "disk_nbytes", 0),
             prefill_seconds=min(prefills),
+            decode_tokens_per_second=math.nan,
             kl=kl,
             perplexity=float(torch.cat(losses).mean().exp()),
             top1_agreement=float(torch.cat(agreements).float().mean()),
@@ -148,13 +154,17 @@ class Trial:
             kl_spread=kl_spread,
             recall_spread=recall_spread,
         )
-        step_seconds(self._model, {name: cache}, 1, 1)  # a warm-up, in which a cache that cannot decode fails alone
-        self._caches[name], self._untimed[name] = cache, result
+        # A warm-up, in which a cache that cannot decode fails alone.
+        step_seconds(self._model, {name: cache}, rows=1, steps=1)
+        self._caches[name] = cache
+        self._untimed[name] = result
 
     def results(self) -> list[Result]:
         """Time the decoding of all the caches, in turns."""
-        times = step_seconds(self._model, self._caches, 1, TIMED_STEPS - 1)
-        return [result(decode_tokens_per_second=1 / median(times[name])) for name, result in self._untimed.items()]
+        times = step_seconds(self._model, self._caches, rows=1, steps=TIMED_STEPS - 1)
+        return [
+            replace(result, decode_tokens_per_second=1 / median(times[name])) for name, result in self._untimed.items()
+        ]
 
 
 def _mean_and_spread(kls: list[Tensor]) -> tuple[float, tuple[float, float]]:
@@ -165,6 +175,5 @@ def _mean_and_spread(kls: list[Tensor]) -> tuple[float, tuple[float, float]]:
 def passages_of(ids: Tensor, length: int, most: int) -> Tensor:
     """Up to `most` passages of `length` tokens, evenly spread over `ids` and not overlapping."""
     count = min(most, len(ids) // length)
-    return torch.stack(
-        [ids[start : start + length] for start in range(0, len(ids) // count * count, len(ids) // count)]
-    )
+    stride = len(ids) // count
+    return torch.stack([ids[start : start + length] for start in range(0, count * stride, stride)])

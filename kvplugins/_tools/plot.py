@@ -28,26 +28,29 @@ def plot_results(results: Sequence[Result], title: str, path: Path) -> None:
         figure = Figure(figsize=(13, 4.8), layout="constrained")
         following, recall, speed = figure.subplots(1, 3, sharex=True)
         for index, result in enumerate(results):
-            is_stock, memory = result.name.startswith("stock "), result.nbytes / 2**20
+            memory = result.nbytes / 2**20
             color = f"C{index % 10}"
-            style = {"marker": "s" if is_stock else "o", "s": 110 if is_stock else 50, "edgecolors": color}
-            style["facecolors"] = "none" if is_stock else color
+            if result.name.startswith("stock "):  # hollow and larger, so that one of ours shows inside it
+                style = {"marker": "s", "s": 110, "edgecolors": color, "facecolors": "none"}
+            else:
+                style = {"marker": "o", "s": 50, "edgecolors": color, "facecolors": color}
             following.scatter(memory, result.kl, label=result.name, clip_on=False, **style)
             following.vlines(memory, *result.kl_spread, color=color)
             recall.scatter(memory, result.recall, clip_on=False, **style)
             recall.vlines(memory, *result.recall_spread, color=color)
             speed.scatter(memory, result.decode_tokens_per_second, **style)
-        worst = [kl for result in results for kl in (*result.kl_spread, *result.recall_spread) if math.isfinite(kl)]
+        kls = [kl for result in results for kl in (*result.kl_spread, *result.recall_spread) if math.isfinite(kl)]
         for axes in (following, recall):
             axes.set_yscale("symlog", linthresh=1e-4)
             axes.yaxis.set_major_formatter("{x:g}")
-            axes.set(ylabel="KL from the exact cache (lower is better)", ylim=(0, 3 * max([1e-3, *worst])))
+            axes.set(ylabel="KL from the exact cache (lower is better)", ylim=(0, 3 * max([1e-3, *kls])))
         following.set(title="the text that follows")
         recall.set(title="recall: a repeat of the prompt's middle")
         fastest = max(result.decode_tokens_per_second for result in results)
         speed.set(title="speed", ylabel="decode tokens/s", ylim=(0, 1.15 * fastest))
+        largest = max(result.nbytes for result in results) / 2**20
         for axes in (following, recall, speed):
-            axes.set(xlabel="cache in memory (MiB)", xlim=(0, 1.1 * max(r.nbytes for r in results) / 2**20))
+            axes.set(xlabel="cache in memory (MiB)", xlim=(0, 1.1 * largest))
             axes.grid(alpha=0.25)
         figure.suptitle(title)
         figure.legend(loc="outside lower center", ncols=4, frameon=False)

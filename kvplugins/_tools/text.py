@@ -13,7 +13,8 @@ _MARKS = (  # UTF-32 first: its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")
+_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")  # those that text does not have
+_DOS_END = "\x1a"  # Ctrl-Z, which some Windows tools put at the end of a file
 
 
 def read_text(path: Path, tell: Callable[[str], object] = lambda note: None) -> str:
@@ -30,9 +31,7 @@ def read_text(path: Path, tell: Callable[[str], object] = lambda note: None) -> 
     if len(data) > MAX_TEXT_BYTES:
         raise KVPluginsError(f"{name} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB. Use a part of it.")
     encoding = _encoding(data)
-    sample = data[:8192].decode(encoding, "replace").rstrip("\x1a")
-    if "\0" in sample or sum(char in _CONTROLS for char in sample) > len(sample) // 100 or sample.startswith("%PDF-"):
-        raise KVPluginsError(f"{name} is a binary file, not text. Export it as plain UTF-8 text.")
+    _check_is_text(name, data[:8192].decode(encoding, "replace").rstrip(_DOS_END))
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -43,18 +42,37 @@ def read_text(path: Path, tell: Callable[[str], object] = lambda note: None) -> 
         ) from error
     if encoding == "windows-1252":
         tell(f"{name} is not UTF-8, so it is read as Windows-1252.")
-    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = _with_plain_line_ends(text.lstrip("\ufeff").rstrip(_DOS_END))
     if not text.strip():
         raise KVPluginsError(f"{name} is empty. Name a file with some text.")
     return text
 
 
+def _check_is_text(name: str, beginning: str) -> None:
+    if "\0" in beginning:
+        line = _with_plain_line_ends(beginning.partition("\0")[0]).count("\n") + 1
+        raise KVPluginsError(
+            f"{name} is a binary file, or text with a NUL character in line {line}. Export it as plain UTF-8 text, "
+            "without such characters."
+        )
+    controls = sum(char in _CONTROLS for char in beginning)
+    if controls > len(beginning) // 100 or beginning.startswith("%PDF-"):
+        raise KVPluginsError(f"{name} is a binary file, not text. Export it as plain UTF-8 text.")
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _encoding(data: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS if data.startswith(mark)), None):
-        return marked
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
     # Without a mark, UTF-16 shows in spaces and Latin letters: zero bytes, nearly all in even or all in odd places.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(20 * min(even, odd), min(len(data), 4096) // 20):
+    beginning = data[:4096]
+    even, odd = beginning[0::2].count(0), beginning[1::2].count(0)
+    most, fewest = max(even, odd), min(even, odd)
+    if len(data) % 2 == 0 and most > 20 * fewest and most > len(beginning) // 20:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "windows-1252" if _is_western(data) else "utf-8"
 
