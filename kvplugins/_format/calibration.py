@@ -22,7 +22,7 @@ def to_fields(calibrations: Sequence[Calibration]) -> tuple[dict[str, str], dict
     if not calibrations:
         return {}, {}
     listing = []
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for number, calibration in enumerate(calibrations):
         listing.append({"policy": calibration.policy, "version": calibration.version, "model": calibration.model})
         for layer, own in calibration.items():
