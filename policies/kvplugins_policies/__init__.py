@@ -1,4 +1,14 @@
-"""The built-in policies. They are an ordinary plugin, and use only the public names of kvplugins."""
+"""The built-in policies. They are an ordinary plugin, and use only the public names of kvplugins.
+
+To write your own, start from the one that is nearest:
+
+    a codec        nf4, then kivi, which brings its own attention, and calibrated, which is fitted to the model
+    a score        knorm and keydiff; snapkv, tova and h2o, which read attention; expected_attention, which has state
+    a selection    quest
+    a window       full, sliding
+    a placement    offloaded
+    a whole part   linear (recurrent state), indexed (index streams), static (keys and values)
+"""
 
 import kvplugins
 

@@ -21,8 +21,10 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 def empty(nbytes: int, device: torch.device) -> Tensor:
     """uint8 `[nbytes]`. Its storage has the size that it really takes, so `cache.nbytes` counts that."""
-    if nbytes >= LARGE_BYTES and (block := _registered(nbytes, device)) is not None:
-        return block[:nbytes]
+    if nbytes >= LARGE_BYTES:
+        block = _registered(nbytes, device)
+        if block is not None:
+            return block[:nbytes]
     power_of_two = 1 << (nbytes - 1).bit_length()
     return torch.empty(power_of_two, dtype=torch.uint8, device="cpu", pin_memory=True)[:nbytes]
 
@@ -36,7 +38,8 @@ def _registered(nbytes: int, device: torch.device) -> Tensor | None:
     with torch.cuda.device(device):  # or CUDA would set itself up on device 0 as well
         error = int(torch.cuda.cudart().cudaHostRegister(pages.ctypes.data, size, _PORTABLE))
     if error:
-        with suppress(RuntimeError):  # CUDA keeps the error, and torch raises it after the next launch: this one
+        # CUDA keeps the error, and torch would raise it after the model's next launch. This launch uses it up.
+        with suppress(RuntimeError):
             torch.ones(1, device=device)
         warnings.warn(
             f"CUDA refused to pin host memory for offloaded (error {error}). Torch's allocator serves instead, which "
@@ -50,7 +53,7 @@ def _registered(nbytes: int, device: torch.device) -> Tensor | None:
 
 
 def _release(memory: object, address: int, device: torch.device, process: int) -> None:
-    """`memory` is freed only after this returns."""
+    """Unregister the pages. `memory` is an argument only so that it is not freed before this returns."""
     if os.getpid() != process:  # a forked process cannot call CUDA
         return
     with torch.cuda.device(device):

@@ -16,37 +16,35 @@ def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
         return torch.zeros(tuple(shape), dtype=like.dtype, device=like.device)
 
 
-def own(x: Tensor) -> Tensor:
-    """A copy of `x` that can be written in place both in and out of inference mode."""
-    return zeros(x, x.shape).copy_(x.detach())
-
-
-def pin(x: Tensor) -> Tensor:
+def mark_static(x: Tensor) -> Tensor:
     """Tell the compiler that `x` stays at its address."""
     if not torch.compiler.is_compiling():
         torch._dynamo.mark_static_address(x)
     return x
 
 
-def in_graph(*tensors: Tensor | None) -> bool:
+def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd tracks any of these, so that nothing may be done in place."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def assign(held: Tensor | None, new: Tensor) -> Tensor:
-    """Hold `new`, at the address of `held` if it fits."""
-    if in_graph(held, new):
+    """A copy of `new`. It is written into `held` where possible, so that a compiled graph finds it at that address."""
+    if needs_gradient(held, new):
         return new.clone()
-    if (
-        held is None
-        or held.requires_grad
-        or (held.shape, held.dtype, held.device) != (new.shape, new.dtype, new.device)
-    ):
-        return own(new)
-    return held.copy_(new)
+    if held is not None and _can_overwrite(held, new):
+        return held.copy_(new)
+    return zeros(new, new.shape).copy_(new.detach())
+
+
+def _can_overwrite(held: Tensor, new: Tensor) -> bool:
+    if held.requires_grad:  # a backward pass may still need it
+        return False
+    return held.shape == new.shape and held.dtype == new.dtype and held.device == new.device
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """These rows of `x`, written into `x` where possible."""
     return assign(x, x.index_select(0, rows.to(x.device)))
 
 
@@ -54,7 +52,9 @@ def check_alike(held: Tensor, new: Tensor, token_axis: int, what: str) -> None:
     """Refuse `new` unless it can continue `held`."""
 
     def traits(x: Tensor) -> tuple[object, ...]:
-        return [size for axis, size in enumerate(x.shape) if axis != token_axis % x.ndim], x.dtype, x.device
+        other_sizes = list(x.shape)
+        del other_sizes[token_axis]
+        return other_sizes, x.dtype, x.device
 
     if traits(held) != traits(new):
         raise kvplugins.KVPluginsError(

@@ -16,7 +16,7 @@ from .sliding import Sliding
 
 @dataclass(frozen=True)
 class Exact(kvplugins.Codec):
-    """Never seals. It is a codec so that it can bring fused attention."""
+    """Never seals, so every token stays exact. It is a codec only so that the kernels can attend to those."""
 
     residual = None
 
@@ -27,13 +27,13 @@ class Exact(kvplugins.Codec):
         return parts["tokens"]
 
     def attend(self, attention: kvplugins.Attention) -> Tensor | None:
-        return kernels.attend(attention, None)
+        return kernels.attend(attention, packing=None)
 
     def understands(self, layer: kvplugins.Layer) -> Collection[str]:
         return kernels.understands(layer, has_blocks=False)
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        return kernels.obstacle(layer, None)
+        return kernels.obstacle(layer)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Auto(kvplugins.Policy):
     """What each layer needs, exactly: full, sliding, indexed or linear. Runs on every model."""
 
     def for_layer(self, layer: kvplugins.Layer) -> list[kvplugins.Policy]:
-        return [Sliding() if layer.window else Full(), Exact(), Indexed(), Linear()]
+        # One policy for each thing that a layer may store. The host uses those that this layer needs.
+        retention = Sliding() if layer.window else Full()
+        return [retention, Exact(), Indexed(), Linear()]
 
     @classmethod
     def status(cls) -> str:

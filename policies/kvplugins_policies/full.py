@@ -10,4 +10,4 @@ class Full(kvplugins.Policy):
     """Every token, on sliding layers too, so that any crop works."""
 
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy:
-        return kvplugins.Window()
+        return kvplugins.Window()  # without a size, it keeps every token

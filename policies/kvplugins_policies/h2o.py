@@ -22,6 +22,7 @@ class H2O(kvplugins.Score):
 
     def score(self, view: kvplugins.View) -> Tensor:
         assert view.summed_attention is not None, "the caller needs summed_attention too"
-        recent = view.count.new_tensor([int(self.recent * count) for count in view.count.flatten().tolist()])
-        age = view.positions.amax((1, 2), keepdim=True) - view.positions
-        return view.summed_attention.masked_fill(age < recent.view_as(view.count), torch.inf)
+        counts = view.count.flatten().tolist()  # how many tokens stay in each row
+        recent_counts = view.count.new_tensor([int(self.recent * count) for count in counts]).view_as(view.count)
+        age = view.positions.amax((1, 2), keepdim=True) - view.positions  # 0 for a row's latest token
+        return view.summed_attention.masked_fill(age < recent_counts, torch.inf)

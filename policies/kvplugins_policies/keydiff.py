@@ -13,6 +13,7 @@ class KeyDiff(kvplugins.Score):
     """The tokens whose keys point furthest from the mean direction of all keys."""
 
     def score(self, view: kvplugins.View) -> Tensor:
-        directions = normalize(view.keys.float(), dim=3)
+        directions = normalize(view.keys.float(), dim=3)  # [batch, heads, tokens, dim]
         mean = normalize(directions.sum(2, keepdim=True), dim=3)  # padding is zeros, and adds nothing
-        return -(directions * mean).sum(3)
+        similarity = (directions * mean).sum(3)
+        return -similarity

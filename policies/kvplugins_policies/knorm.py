@@ -12,4 +12,5 @@ class KNorm(kvplugins.Score):
     """The tokens whose keys are shortest."""
 
     def score(self, view: kvplugins.View) -> Tensor:
+        # From [batch, heads, tokens, dim] to [batch, heads, tokens]. The highest scores stay.
         return -view.keys.float().norm(dim=3)

@@ -1,4 +1,8 @@
-"""Convolution and recurrent state, as in Mamba, gated delta nets and short convolutions."""
+"""Convolution and recurrent state, as in Mamba, gated delta nets and short convolutions.
+
+A layer has numbered *slots* of both. A convolution slot holds the latest inputs, `[batch, ..., width]`, and a recurrent
+slot a state, `[batch, ...]`. Each token overwrites them, so a crop can go back only over what was recorded.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,32 +14,38 @@ import kvplugins
 
 from ._tensors import assign, check_alike, select_rows
 
+Slots = dict[int, Tensor]
+
 
 class LinearState(kvplugins.StatePart):
     """While recording, it keeps every convolution input, and the recurrent states that the model hands over."""
 
     def __init__(self) -> None:
-        LinearState.reset(self)
+        LinearState.reset(self)  # not a subclass's, whose own attributes do not exist yet
 
     def reset(self) -> None:
-        self._conv: dict[int, Tensor] = {}
-        self._recurrent: dict[int, Tensor] = {}
+        self._conv: Slots = {}
+        self._recurrent: Slots = {}
         self._seen = 0
         self._recording = False
-        self._forget()
+        self._forget_past()
 
-    def _forget(self) -> None:
-        self._inputs: dict[int, Tensor] = {}
-        self._states: dict[int, dict[int, Tensor]] = {}  # by length, then by slot
+    def _forget_past(self) -> None:
+        self._inputs: Slots = {}
+        """What each convolution slot held when the record began, followed by all its inputs since."""
+        self._states: dict[int, Slots] = {}
+        """The recurrent slots after each recorded number of tokens."""
 
     @property
     def seen(self) -> int:
         return self._seen
 
+    # All changes of the length and of a slot go through these two, so that `static` can override them.
+
     def _count(self, tokens: int) -> None:
         self._seen += tokens
 
-    def _hold(self, slots: dict[int, Tensor], slot: int, new: Tensor) -> None:
+    def _hold(self, slots: Slots, slot: int, new: Tensor) -> None:
         slots[slot] = assign(slots.get(slot), new)
 
     def conv(self, slot: int) -> Tensor | None:
@@ -50,25 +60,31 @@ class LinearState(kvplugins.StatePart):
         if held is None:
             joined = torch.nn.functional.pad(inputs, (max(width - inputs.shape[-1], 0), 0))
         else:
-            check_alike(held, inputs, -1, "convolution inputs")
+            check_alike(held, inputs, token_axis=-1, what="convolution inputs")
             joined = torch.cat([held, inputs], -1)
         if self._recording:
-            earlier = self._inputs.get(slot, held)
-            earlier = inputs.new_zeros((*inputs.shape[:-1], width)) if earlier is None else earlier
-            self._inputs[slot] = torch.cat([earlier, inputs], -1)
-            if slot == 0 and self.seen not in self._states:  # now, because the model may change them in place
-                self._states[self.seen] = {index: state.clone() for index, state in self._recurrent.items()}
+            self._record(inputs, slot, width)
         self._hold(self._conv, slot, joined[..., joined.shape[-1] - width :])
         if slot == 0:
             self._count(inputs.shape[-1])
         return joined
+
+    def _record(self, inputs: Tensor, slot: int, width: int) -> None:
+        earlier = self._inputs.get(slot, self._conv.get(slot))
+        if earlier is None:
+            earlier = inputs.new_zeros((*inputs.shape[:-1], width))
+        self._inputs[slot] = torch.cat([earlier, inputs], -1)
+        # The recurrent states from before these tokens are copied now, since the model may change them in place.
+        if slot == 0 and self.seen not in self._states:
+            self._states[self.seen] = {number: state.clone() for number, state in self._recurrent.items()}
 
     def recurrent(self, slot: int) -> Tensor | None:
         return self._recurrent.get(slot)
 
     def update_recurrent(self, states: Sequence[Tensor], slot: int) -> Tensor:
         if self._recording:
-            for length, state in enumerate(states[:-1], self.seen - len(states) + 1):
+            first_length = self.seen - len(states) + 1  # the convolution has counted these tokens already
+            for length, state in enumerate(states[:-1], first_length):
                 self._states.setdefault(length, {})[slot] = state.clone()
         self._hold(self._recurrent, slot, states[-1])
         return self._recurrent[slot]
@@ -78,33 +94,43 @@ class LinearState(kvplugins.StatePart):
 
     def stop_recording(self) -> None:
         self._recording = False
-        self._forget()
+        self._forget_past()
 
     def can_crop(self, tokens: int) -> bool:
         if tokens in (0, self.seen):
             return True
-        recorded = (self._inputs.get(slot, held).shape[-1] - held.shape[-1] for slot, held in self._conv.items())
+        if tokens > self.seen:
+            return False
+        has_inputs = all(tokens <= self._recorded_tokens(slot) for slot in self._conv)
         states = self._states.get(self.seen - tokens, {})
-        return tokens <= min(self.seen, *recorded) and states.keys() == self._recurrent.keys()
+        return has_inputs and states.keys() == self._recurrent.keys()
+
+    def _recorded_tokens(self, slot: int) -> int:
+        if slot not in self._inputs:
+            return 0
+        return self._inputs[slot].shape[-1] - self._conv[slot].shape[-1]
 
     def crop(self, tokens: int) -> None:
         if tokens and tokens == self.seen:
-            recording = self._recording
+            was_recording = self._recording
             self.reset()
-            self._recording = recording
+            self._recording = was_recording
         elif tokens:
             for slot, held in self._conv.items():
-                self._hold(self._conv, slot, self._inputs[slot][..., -tokens - held.shape[-1] : -tokens])
+                width = held.shape[-1]
+                self._hold(self._conv, slot, self._inputs[slot][..., -tokens - width : -tokens])
             for slot in self._recurrent:
                 self._hold(self._recurrent, slot, self._states[self.seen - tokens][slot])
             self._count(-tokens)
-        self._forget()
+        self._forget_past()
 
     def select(self, rows: Tensor) -> None:
         for slots in self._groups():
-            slots.update({slot: select_rows(x, rows) for slot, x in slots.items()})
+            for slot, x in slots.items():
+                slots[slot] = select_rows(x, rows)
 
-    def _groups(self) -> list[dict[int, Tensor]]:
+    def _groups(self) -> list[Slots]:
+        """Every tensor of the part, the recorded past included."""
         return [self._conv, self._recurrent, self._inputs, *self._states.values()]
 
     @property
@@ -114,14 +140,17 @@ class LinearState(kvplugins.StatePart):
     def state(self) -> dict[str, Tensor]:
         state = {f"conv.{slot}": x for slot, x in self._conv.items()}
         state |= {f"recurrent.{slot}": x for slot, x in self._recurrent.items()}
-        return state | {"seen": torch.tensor(self.seen)} if state else {}
+        if state:
+            state["seen"] = torch.tensor(self.seen)
+        return state
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         self.reset()
+        slots_by_kind = {"conv": self._conv, "recurrent": self._recurrent}
         for name, x in state.items():
             if name != "seen":
                 kind, slot = name.split(".")
-                self._hold({"conv": self._conv, "recurrent": self._recurrent}[kind], int(slot), x)
+                self._hold(slots_by_kind[kind], int(slot), x)
         if state:
             self._count(int(state["seen"]))
 

@@ -1,4 +1,7 @@
-"""4-bit NormalFloat blocks (Dettmers et al., 2023, arXiv 2305.14314), through bitsandbytes' own functions."""
+"""4-bit NormalFloat blocks (Dettmers et al., 2023, arXiv 2305.14314), through bitsandbytes' own functions.
+
+It only encodes and decodes, which is all that a codec must do. The host decodes the blocks for each attention.
+"""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -13,7 +16,8 @@ _BLOCK = 64  # numbers that share a scale
 _INSTALL = "pip install 'kvplugins[bnb]' (or pip install bitsandbytes)"
 
 
-def _functional() -> Any:
+def _bitsandbytes() -> Any:
+    """Imported only when nf4 is used, since the package is optional."""
     try:
         return import_module("bitsandbytes.functional")
     except ImportError as error:
@@ -33,23 +37,29 @@ class NF4(kvplugins.Codec):
     def __post_init__(self) -> None:
         if self.residual < 0:
             raise ValueError(f"residual must not be negative, but is {self.residual}.")
-        _functional()
+        _bitsandbytes()  # so that a missing package is reported before the model runs
 
     def encode(self, x: Tensor, site: kvplugins.Site) -> dict[str, Tensor]:
-        numbers = (x.mT if site.role == "keys" else x).float().contiguous()
-        codes, state = _functional().quantize_4bit(numbers.view(-1, _BLOCK), blocksize=_BLOCK, quant_type="nf4")
-        return {"codes": codes.view(*x.shape[:3], -1), "absmax": state.absmax.view(*x.shape[:3], -1)}
+        batch, heads, blocks, _, _ = x.shape
+        if site.role == "keys":
+            x = x.mT  # so that 64 consecutive numbers are one channel of the block's tokens
+        numbers = x.float().contiguous().view(-1, _BLOCK)
+        codes, state = _bitsandbytes().quantize_4bit(numbers, blocksize=_BLOCK, quant_type="nf4")
+        # The host cuts and moves these by their first three axes.
+        return {"codes": codes.view(batch, heads, blocks, -1), "absmax": state.absmax.view(batch, heads, blocks, -1)}
 
     def decode(self, parts: dict[str, Tensor], site: kvplugins.Site) -> Tensor:
-        functional, absmax = _functional(), parts["absmax"].contiguous()
-        state = functional.QuantState(
+        bitsandbytes = _bitsandbytes()
+        absmax = parts["absmax"].contiguous()
+        batch, heads, blocks, _ = absmax.shape
+        state = bitsandbytes.QuantState(
             absmax=absmax.view(-1),
             shape=torch.Size((absmax.numel(), _BLOCK)),
             blocksize=_BLOCK,
             quant_type="nf4",
             dtype=torch.float32,
         )
-        numbers = functional.dequantize_4bit(parts["codes"].contiguous().view(-1, 1), state)
+        numbers = bitsandbytes.dequantize_4bit(parts["codes"].contiguous().view(-1, 1), state)
         if site.role == "keys":
-            return numbers.view(*absmax.shape[:3], site.width, _BLOCK).mT
-        return numbers.view(*absmax.shape[:3], _BLOCK, site.width)
+            return numbers.view(batch, heads, blocks, site.width, _BLOCK).mT
+        return numbers.view(batch, heads, blocks, _BLOCK, site.width)

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from . import _pinned
 
 _SAVES_NOTHING = "offloaded(to='cpu') saves nothing for a model on the CPU or on MPS; to='disk' does"
 _IN_HOST_MEMORY = ("cpu", "mps")  # Apple's GPUs have no memory of their own
+_BYTES_PER_WRITE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,12 @@ class Offloaded(kvplugins.Placement):
             raise ValueError(f"the directory {self.directory!r} does not exist. Create it, or name another.")
 
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy:
-        return replace(self, to=self.to or ("disk" if layer.device in _IN_HOST_MEMORY or self.directory else "cpu"))
+        """Without `to`, it chooses the nearest place that frees the layer's device."""
+        if self.to is not None:
+            return self
+        if self.directory or layer.device in _IN_HOST_MEMORY:
+            return replace(self, to="disk")
+        return replace(self, to="cpu")
 
     @property
     def on_disk(self) -> bool:
@@ -42,7 +48,9 @@ class Offloaded(kvplugins.Placement):
     def remark(self, layer: kvplugins.Layer) -> str:
         if self.on_disk:
             return "on disk"
-        return _SAVES_NOTHING if layer.device in _IN_HOST_MEMORY else "in host memory"
+        if layer.device in _IN_HOST_MEMORY:
+            return _SAVES_NOTHING
+        return "in host memory"
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         nbytes = prod(shape) * dtype.itemsize
@@ -64,12 +72,7 @@ class Offloaded(kvplugins.Placement):
             if self.directory is None:
                 directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=directory) as file:
-                # Claim the blocks now: writing through a map to a hole on a full disk would be a SIGBUS.
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, size)
-                else:
-                    file.writelines(bytes(min(1 << 20, size - done)) for done in range(0, size, 1 << 20))
-                    file.flush()
+                _claim_space(file, size)
                 # Unlike the mmap module, torch keeps no descriptor open, and a cache has hundreds of buffers.
                 return torch.from_file(
                     f"/dev/fd/{file.fileno()}", shared=True, size=size, dtype=torch.uint8, device="cpu"
@@ -79,3 +82,13 @@ class Offloaded(kvplugins.Placement):
                 f"Cannot put {size:,} bytes of the cache on the disk at {str(directory)!r}: {error}. "
                 "Free some space, or name a writable folder with offloaded(directory=...)."
             ) from error
+
+
+def _claim_space(file: IO[bytes], size: int) -> None:
+    """A full disk raises an error here. A write through the map would end the process with SIGBUS instead."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        for written in range(0, size, _BYTES_PER_WRITE):
+            file.write(bytes(min(_BYTES_PER_WRITE, size - written)))
+        file.flush()

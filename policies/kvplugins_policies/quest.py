@@ -26,11 +26,13 @@ class Quest(kvplugins.Selection):
         return self if layer.index >= self.whole_layers else None
 
     def summarize(self, keys: Tensor) -> dict[str, Tensor]:
-        """The lowest number of each channel, then the highest."""
+        """`[batch, heads, blocks, 2 * dim]`: the lowest number of each channel in a block, then the highest."""
         return {"bounds": torch.cat([keys.amin(3), keys.amax(3)], 3)}
 
     def rank(self, query: Tensor, summaries: Mapping[str, Tensor]) -> Tensor:
         """The highest score that a key within the bounds could get, averaged over the query heads."""
         bounds = summaries["bounds"]
-        signed = torch.cat([query.clamp_max(0), query.clamp_min(0)], 3).float().mean(2, keepdim=True)
-        return (bounds.float() @ signed.mT).squeeze(3)  # twice as fast on a CPU as the other way round
+        # A negative channel of the query scores highest with the lowest bound, and a positive one with the highest.
+        by_sign = torch.cat([query.clamp_max(0), query.clamp_min(0)], 3)
+        mean_query = by_sign.float().mean(2, keepdim=True)
+        return (bounds.float() @ mean_query.mT).squeeze(3)  # twice as fast on a CPU as the other way round

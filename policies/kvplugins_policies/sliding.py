@@ -1,4 +1,7 @@
-"""Windows. Sinks are those of StreamingLLM (Xiao et al., 2023, arXiv 2309.17453)."""
+"""Keeps a window of the latest tokens, and perhaps the first few, which draw much attention.
+
+Those are the *sinks* of StreamingLLM (Xiao et al., 2023, arXiv 2309.17453).
+"""
 
 from dataclasses import dataclass
 
@@ -33,7 +36,11 @@ class Sliding(kvplugins.Policy):
     def for_layer(self, layer: kvplugins.Layer) -> kvplugins.Policy | None:
         if layer.window:
             return kvplugins.Window(layer.window)
-        return kvplugins.Window(self.window, self.sinks, self.reposition) if self.window else None
+        if self.window:
+            return kvplugins.Window(self.window, self.sinks, self.reposition)
+        return None  # `auto` serves the layer
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        return "window and sinks apply to full-attention layers only" if self.window and layer.window else None
+        if self.window and layer.window:
+            return "window and sinks apply to full-attention layers only"
+        return None

@@ -30,6 +30,8 @@ class SnapKV(kvplugins.Score):
             raise ValueError(f"kernel must be an odd number from 1 to {MAX_KERNEL}, not {self.kernel}.")
 
     def score(self, view: kvplugins.View) -> Tensor:
-        earlier = view.attention()[..., : -self.window]
-        smoothed = avg_pool1d(pad(earlier, (0, self.window)), self.kernel, stride=1, padding=self.kernel // 2)
+        attention = view.attention()  # [batch, heads, tokens], summed over the window's queries
+        # The window stays anyway. It counts as zeros, so that it does not raise the scores of the tokens beside it.
+        attention = pad(attention[..., : -self.window], (0, self.window))
+        smoothed = avg_pool1d(attention, self.kernel, stride=1, padding=self.kernel // 2)
         return smoothed / self.window

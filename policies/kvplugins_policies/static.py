@@ -1,73 +1,25 @@
-"""Fixed shapes and addresses, for `torch.compile`. Lengths are tensors, so one graph serves every step."""
+"""Fixed shapes and addresses, for `torch.compile`. Lengths are tensors, so one graph serves every step.
+
+Keys and values go to the host's `FixedKV`. Recurrent state has a fixed shape anyway, so `StaticState` only has to keep
+its addresses and its length.
+"""
 
 import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 import kvplugins
 
-from ._tensors import assign, pin, zeros
-from .linear import Linear, LinearState
+from ._counter import Counter
+from ._tensors import assign, mark_static
+from .linear import Linear, LinearState, Slots
 
 MAX_LENGTH = 2**24
 
-StaticKV = kvplugins.FixedKV
-
-# A counter's tensor, and its version and value when the host last knew that. A compiled graph raises the version.
-_known = WeakIdKeyDictionary()
-
-
-class _Counter:
-    """A length on the device: a tensor inside a graph, and an int outside."""
-
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
-        self._was_captured = False
-
-    def start(self, like: Tensor) -> None:
-        if self.tensor is None or self.tensor.device != like.device:
-            self.tensor = pin(zeros(like.new_empty(0, dtype=torch.long), ()))
-            self._remember(0)
-
-    def add(self, tokens: int) -> None:
-        if self.tensor is None:
-            return
-        before = None if self._is_traced() else self._remembered()
-        self.tensor.add_(tokens)
-        if before is not None:
-            self._remember(before + tokens)
-
-    def get(self) -> Any:
-        if self.tensor is None:
-            return 0
-        if self._is_traced():
-            return self.tensor.clone()
-        if (value := self._remembered()) is None:
-            self._remember(value := int(self.tensor))
-        return value
-
-    def _is_traced(self) -> bool:
-        if torch.compiler.is_compiling():
-            return True
-        is_capturing = self.tensor is not None and self.tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._was_captured |= is_capturing  # a CUDA graph changes the tensor unseen
-        return is_capturing
-
-    def _remembered(self) -> int | None:
-        assert self.tensor is not None
-        if self._was_captured or self.tensor not in _known:
-            return None
-        version, value = _known[self.tensor]
-        return value if version == self.tensor._version else None
-
-    def _remember(self, value: int) -> None:
-        assert self.tensor is not None
-        if not (torch.compiler.is_compiling() or self.tensor.is_inference()):  # such a tensor has no version
-            _known[self.tensor] = self.tensor._version, value
+StaticKV = kvplugins.FixedKV  # its name in the first release
 
 
 class StaticState(LinearState):
@@ -75,12 +27,14 @@ class StaticState(LinearState):
 
     def __init__(self) -> None:
         super().__init__()
-        self._length = _Counter()
-        self._spare: dict[tuple[bool, int], Tensor] = {}
+        self._length = Counter()
+        # The tensors from before a reset. The next tokens are written into them, so that a graph stays valid.
+        self._spare_conv: Slots = {}
+        self._spare_recurrent: Slots = {}
 
     def reset(self) -> None:
-        for slots in (self._conv, self._recurrent):
-            self._spare |= {(slots is self._conv, slot): x for slot, x in slots.items()}
+        self._spare_conv |= self._conv
+        self._spare_recurrent |= self._recurrent
         self._length.add(-self.seen)
         super().reset()
 
@@ -90,15 +44,19 @@ class StaticState(LinearState):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(x.nbytes for x in self._spare.values())
+        spare = [*self._spare_conv.values(), *self._spare_recurrent.values()]
+        return super().nbytes + sum(x.nbytes for x in spare)
 
     def _count(self, tokens: int) -> None:
         self._length.add(tokens)
 
-    def _hold(self, slots: dict[int, Tensor], slot: int, new: Tensor) -> None:
+    def _hold(self, slots: Slots, slot: int, new: Tensor) -> None:
         self._length.start(new)
-        held = slots[slot] if slot in slots else self._spare.pop((slots is self._conv, slot), None)
-        slots[slot] = pin(assign(held, new))
+        held = slots.get(slot)
+        if held is None:
+            spare = self._spare_conv if slots is self._conv else self._spare_recurrent
+            held = spare.pop(slot, None)
+        slots[slot] = mark_static(assign(held, new))
 
 
 @dataclass(frozen=True)
@@ -117,7 +75,8 @@ class Static(kvplugins.PartPolicy):
 
     compileable = True
     examples = ({"max_length": 256},)
-    _codec: ClassVar[kvplugins.Codec | None] = None  # no option: `with_codec` gives it
+    # `with_codec` sets this on a copy. It is a ClassVar only because a field would become an option of the spec.
+    _codec: ClassVar[kvplugins.Codec | None] = None
 
     def __post_init__(self) -> None:
         if self.max_length is not None and not 1 <= self.max_length <= MAX_LENGTH:
@@ -126,15 +85,17 @@ class Static(kvplugins.PartPolicy):
     def for_layer(self, layer: kvplugins.Layer) -> list[kvplugins.Policy] | None:
         if not layer.can_preallocate:
             return None
-        return [Static(self.max_length or layer.max_tokens), _StaticLinear()]
+        max_length = layer.max_tokens if self.max_length is None else self.max_length
+        return [Static(max_length), _StaticLinear()]
 
     def with_codec(self, codec: kvplugins.Codec) -> "Static":
-        twin = copy.copy(self)
-        object.__setattr__(twin, "_codec", codec)
-        return twin
+        combined = copy.copy(self)
+        object.__setattr__(combined, "_codec", codec)  # the dataclass is frozen
+        return combined
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        if "kv" in (layer.parts or ()) and layer.fusable and not layer.host_attends:
+        has_keys = layer.parts is not None and "kv" in layer.parts
+        if has_keys and layer.fusable and not layer.host_attends:
             return "no fused kernel once compiled: the model attends to the whole buffer"
         return None
 
@@ -147,9 +108,9 @@ class Static(kvplugins.PartPolicy):
         return kvplugins.FixedKV(self.max_length, self.keeps(layer), layer, self._codec)
 
     def nbytes(self, layer: kvplugins.Layer, tokens: int) -> int:
-        keys, values = (
-            torch.empty(1, layer.heads, 0, dim, dtype=layer.dtype, device="cpu")
-            for dim in (layer.key_dim, layer.value_dim)
-        )
-        part = kvplugins.FixedKV(self.max_length or tokens, self.keeps(layer), layer, self._codec)
+        max_length = tokens if self.max_length is None else self.max_length
+        part = kvplugins.FixedKV(max_length, self.keeps(layer), layer, self._codec)
+        # These have no tokens. They only show the part its heads, widths and dtype.
+        keys = torch.empty(1, layer.heads, 0, layer.key_dim, dtype=layer.dtype, device="cpu")
+        values = torch.empty(1, layer.heads, 0, layer.value_dim, dtype=layer.dtype, device="cpu")
         return part.row_bytes(keys, values)

@@ -16,8 +16,11 @@ class Tova(kvplugins.Score):
     needs = ("queries",)
 
     def score(self, view: kvplugins.View) -> Tensor:
-        # By position, since under a codec or adaptive heads one column may have another token in each head.
-        attention, positions = view.attention(), view.positions.clamp_min(0).flatten(1)
-        totals = torch.zeros(len(positions), int(positions.max()) + 1, device=attention.device)
-        totals.scatter_add_(1, positions, attention.flatten(1))
-        return totals.gather(1, positions).view_as(attention) / attention.shape[1]
+        attention = view.attention()
+        batch, heads, _ = attention.shape
+        # Under a codec or adaptive heads, one column may hold another token in each head. So the heads' attention is
+        # summed by position, and then read back into the columns. Padding has none, and so may join position 0.
+        positions = view.positions.clamp_min(0).flatten(1)
+        by_position = torch.zeros(batch, int(positions.max()) + 1, device=attention.device)
+        by_position.scatter_add_(1, positions, attention.flatten(1))
+        return by_position.gather(1, positions).view_as(attention) / heads

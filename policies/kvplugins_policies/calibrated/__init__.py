@@ -2,6 +2,13 @@
 
 KVTC (arXiv 2511.01815) stores caches by a related transform, and unpacks them to attend. The codes are those of
 trellis-coded quantization (Marcellin and Fischer, 1990).
+
+    statistics   once for a model: a basis for each head, in which a token is a list of *coordinates*
+    allocation   once for a value of `bits`: how many bytes each head gets for a token
+    tables       both together, on a device
+    encoding     for each sealed block: its coordinates, and their codes
+
+`kernels/transform.py` has the stored tensors, and decodes them.
 """
 
 from collections.abc import Collection, Mapping
@@ -55,24 +62,27 @@ class Calibrated(kvplugins.Codec, kvplugins.Calibratable):
         return transform.decode(parts, self._coder(site, parts["header"]), site.dtype)
 
     def attend(self, attention: kvplugins.Attention) -> Tensor | None:
-        layer, device = attention.keys.site.layer, attention.query.device
-        return kernels.attend(attention, tables.transform_of(self.calibration, self.bits, layer, device))
+        packing = tables.transform_of(self.calibration, self.bits, attention.keys.site.layer, attention.query.device)
+        return kernels.attend(attention, packing)
 
     def understands(self, layer: kvplugins.Layer) -> Collection[str]:
+        # Not "starts": each head has its own tensor of codes, so heads cannot lie end to end.
         return ("segments", "softcap", "sink_logits")
 
     def remark(self, layer: kvplugins.Layer) -> str | None:
-        unknown_rotation = (
-            "cannot undo this layer's rotation, so its keys lose more" if layer.rotation is None else None
-        )
-        return "; ".join(filter(None, [unknown_rotation, kernels.obstacle(layer, None)])) or None
+        remarks = []
+        if layer.rotation is None:
+            remarks.append("cannot undo this layer's rotation, so its keys lose more")
+        if obstacle := kernels.obstacle(layer):
+            remarks.append(obstacle)
+        return "; ".join(remarks) if remarks else None
 
     @classmethod
     def status(cls) -> str:
         return kernels.status()
 
     def _coder(self, site: kvplugins.Site, x: Tensor) -> transform.Coder:
-        """For `x`, which is `[batch, heads, ...]`."""
+        """The tables for the site's keys or values, after checking that `x`, `[batch, heads, ...]`, fits them."""
         both = tables.transform_of(self.calibration, self.bits, site.layer, x.device)
         coder = both.keys if site.role == "keys" else both.values
         heads, dim, _ = coder.basis.shape

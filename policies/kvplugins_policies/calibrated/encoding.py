@@ -10,28 +10,33 @@ from torch import Tensor
 import kvplugins
 
 from .. import kernels
-from ..kernels import analysis, gpu_encoding
+from ..kernels import gpu_encoding
 from ..kernels.transform import RUNS, Coder
 from ..kernels.turning import BLOCK
 
 
 def encode(x: Tensor, site: kvplugins.Site, coder: Coder) -> dict[str, Tensor]:
+    """From `[batch, heads, blocks, tokens, dim]` to the tensors that `kernels/transform.py` lists."""
     assert site.positions is not None
-    overflow = _Overflow(x.device) if x.is_cpu else _overflow_on(x.device)
-    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
-        arguments = (x, site.positions, coder, site.scattered, overflow.flag)
-        analysed = gpu_encoding.analyse(*arguments) if x.is_cuda and kernels.enabled() else None
-        coordinates, runs = analysed or analysis.analyse(*arguments)
+    # An accelerator's flag is read during a later call, so all calls there share one.
+    overflow = _Overflow(x.device) if x.is_cpu else _shared_overflow(x.device)
+    without_autocast = nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    with without_autocast:
+        coordinates, runs = kernels.analyse(x, site.positions, coder, site.scattered, overflow.flag)
         header, codes = kernels.fit(coordinates, site.positions >= 0, coder)
-    parts = {"header": header}
+
+    parts = {}
     if runs is not None:
-        parts = {"runs": runs} | parts
+        parts["runs"] = runs
         overflow.report()
-    return parts | {f"codes@{head}": codes[:, head : head + 1, :, :n] for head, n in enumerate(coder.head_bytes)}
+    parts["header"] = header
+    for head, byte_count in enumerate(coder.head_bytes):
+        parts[f"codes@{head}"] = codes[:, head : head + 1, :, :byte_count]
+    return parts
 
 
 class _Overflow:
-    """Warns when a block had more runs than it can store.
+    """Warns when a block had more runs of consecutive positions than it can store.
 
     An accelerator sends its flag to the host in the background, so the warning comes with a later block. Replaying a
     CUDA graph runs no Python, so there the flag stays set until blocks are encoded outside one.
@@ -39,8 +44,10 @@ class _Overflow:
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.flag = self._arrived = torch.zeros((), dtype=torch.int32, device=device)
-            if device.type != "cpu":
+            self.flag = torch.zeros((), dtype=torch.int32, device=device)
+            if device.type == "cpu":
+                self._arrived = self.flag
+            else:
                 self._arrived = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
     def report(self) -> None:
@@ -57,4 +64,4 @@ class _Overflow:
         self._arrived.copy_(self.flag, non_blocking=True)
 
 
-_overflow_on = cache(_Overflow)
+_shared_overflow = cache(_Overflow)

@@ -1,4 +1,12 @@
-"""Chooses between the C kernel, the Triton kernel and the torch reference."""
+"""Attention and encoding for `auto`, `kivi` and `calibrated`. This file chooses between C, Triton and plain torch.
+
+the stored tensors   layout (kivi); transform, trellis, turning (calibrated)
+plain torch          reference, analysis, fitting: what the kernels are tested against
+                     tiled, tiles, fallback: attention to blocks where there is no kernel
+C, on the CPU        cpu, which calls native.c through abi, regions and coders
+Triton, on CUDA      gpu, gpu_encoding, encoding_checks: whether a kernel may run
+                     triton_*: the kernels, of which triton_kernel is the place to start
+"""
 
 from collections.abc import Collection
 from importlib.util import find_spec
@@ -8,33 +16,48 @@ from torch import Tensor
 
 import kvplugins
 
-from . import abi, cpu, fitting, gpu, gpu_encoding, reference, tiled
+from . import abi, analysis, cpu, fitting, gpu, gpu_encoding, reference, tiled
+from .analysis import Analysed
 from .layout import Packing
 from .reference import dequantize
 from .switch import SWITCH, enabled
 from .transform import Coder, Transform
 
-__all__ = ["Packing", "attend", "dequantize", "enabled", "fit", "obstacle", "quantize", "status", "understands"]
+__all__ = ["Packing", "analyse", "attend", "dequantize", "fit", "obstacle", "quantize", "status", "understands"]
+
+_OPTIONAL_FIELDS = ("segments", "starts", "softcap", "sink_logits")
 
 
 def attend(attention: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor | None:
     """Fused attention, or None where torch should do it. `packing` describes the sealed blocks, if there can be any."""
     if attention.query.is_cpu and enabled() and cpu.is_faster(attention):
         return cpu.attend(attention, packing)
-    if attention.query.is_cuda and enabled() and (output := gpu.attend(attention, packing)) is not None:
-        return output
-    return tiled.attend(attention, packing) if tiled.serves(attention, packing) else None
+    if attention.query.is_cuda and enabled():
+        output = gpu.attend(attention, packing)
+        if output is not None:
+            return output
+    if tiled.serves(attention, packing):
+        return tiled.attend(attention, packing)
+    return None
 
 
 def understands(layer: kvplugins.Layer, has_blocks: bool) -> Collection[str]:
     """The optional fields of a call that `attend` reads on this layer, for a codec with sealed blocks or without."""
     if layer.dtype not in abi.FORMATS:
         return ()
-    if enabled() and layer.device == "cpu" and cpu.library():
-        return ("segments", "starts", "softcap", "sink_logits")
-    if enabled() and layer.device == "cuda" and (fields := gpu.understands(layer, has_blocks)):
-        return fields
-    return tiled.UNDERSTANDS if has_blocks else ()
+    # Without a kernel, `tiled` still attends to blocks. Where a kernel declines a step of exact tokens, those lose
+    # nothing by this promise: the host then joins them and appends in place, as it does for torch.
+    if _has_kernel(layer) or has_blocks:
+        return _OPTIONAL_FIELDS
+    return ()
+
+
+def _has_kernel(layer: kvplugins.Layer) -> bool:
+    if not enabled():
+        return False
+    if layer.device == "cpu":
+        return cpu.library() is not None
+    return layer.device == "cuda" and gpu.obstacle(layer) is None
 
 
 def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
@@ -46,6 +69,13 @@ def quantize(x: Tensor, bits: int, group_size: int) -> dict[str, Tensor]:
     return reference.quantize(x, bits, group_size)
 
 
+def analyse(x: Tensor, positions: Tensor, coder: Coder, scattered: bool, overflow: Tensor) -> Analysed:
+    """See `analysis.analyse`. On the CPU it is mostly one matrix product, which torch does."""
+    if x.is_cuda and enabled() and (analysed := gpu_encoding.analyse(x, positions, coder, scattered, overflow)):
+        return analysed
+    return analysis.analyse(x, positions, coder, scattered, overflow)
+
+
 def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, Tensor]:
     """See `fitting.fit`."""
     if coordinates.is_cpu and cpu.library() and enabled():
@@ -55,7 +85,7 @@ def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, T
     return fitting.fit(coordinates, is_usable, coder)
 
 
-def obstacle(layer: kvplugins.Layer, packing: Packing | None) -> str | None:
+def obstacle(layer: kvplugins.Layer) -> str | None:
     """Why a layer that could use a fused kernel will not."""
     if not layer.fusable:
         return None  # the host says so itself
@@ -78,5 +108,8 @@ def status() -> str:
         text = "kernel: torch path (the C kernel was not built; install GCC or Clang, then reinstall kvplugins)"
     else:
         text = f"kernel: C, {cpu.instruction_sets()[-1]}"
-        text += "" if cpu.torch_parallel() else ", on one thread (this build of torch has no OpenMP)"
-    return text + ("; Triton on CUDA" if torch.cuda.is_available() and find_spec("triton") else "")
+        if not cpu.torch_parallel():
+            text += ", on one thread (this build of torch has no OpenMP)"
+    if torch.cuda.is_available() and find_spec("triton"):
+        text += "; Triton on CUDA"
+    return text

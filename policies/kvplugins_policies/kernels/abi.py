@@ -1,4 +1,8 @@
-"""The structs of `abi.h`, which explains their fields, and the way that a tensor gets into one."""
+"""The structs of `abi.h`, which explains their fields, and the way that a tensor gets into one.
+
+The C kernel sees a tensor `[rows, heads, entries, ...]` as a *span*: its address, and the first three strides in bytes.
+An address does not keep its tensor, so each one is added to a list, `alive`, which the caller holds during the call.
+"""
 
 import struct
 from ctypes import Structure, c_char_p, c_float, c_int64, c_void_p
@@ -11,7 +15,7 @@ import kvplugins
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 MASK_FORMATS = {**FORMATS, torch.bool: 3}
-_SPAN = struct.Struct("4q")  # address, row, head, step
+_SPAN = struct.Struct("4q")  # the address, and the bytes to the next row, head and entry
 _SpanPointer = c_char_p  # to what `span` returns
 
 
@@ -104,9 +108,10 @@ def repeating_span(x: Tensor, alive: list[Any]) -> bytes:
 
 
 def _is_dense_after_three_axes(x: Tensor, strides: tuple[int, ...]) -> bool:
-    shape, dense = x.shape, 1
+    shape = x.shape
+    dense_stride = 1
     for axis in range(len(shape) - 1, 2, -1):
-        if strides[axis] != dense and shape[axis] > 1:
+        if strides[axis] != dense_stride and shape[axis] > 1:
             return False
-        dense *= shape[axis]
+        dense_stride *= shape[axis]
     return True

@@ -22,9 +22,11 @@ class Analysed(NamedTuple):
 
 def analyse(x: Tensor, positions: Tensor, coder: Coder, scattered: bool, overflow: Tensor) -> Analysed:
     """Of `[batch, heads, blocks, tokens, dim]`. The int32 `overflow` becomes 1 if a block has more runs than fit."""
-    channels, runs = x.float().mT, None
+    channels = x.float().mT
+    runs = None
     if coder.turning:
-        runs = _runs(*source_of_runs(positions, scattered), overflow)
+        source, count = source_of_runs(positions, scattered)
+        runs = _runs(source, count, overflow)
         fast_positions, slow_positions = transform.positions_of(runs)
         channels = coder.turning.turned(channels, -fast_positions, -slow_positions)
         runs = runs.expand(-1, x.shape[1], -1, -1)
@@ -33,17 +35,22 @@ def analyse(x: Tensor, positions: Tensor, coder: Coder, scattered: bool, overflo
 
 def source_of_runs(positions: Tensor, scattered: bool) -> tuple[Tensor, int]:
     """The positions that runs are made of, and how many runs a block stores. Heads differ only under a score."""
-    return (positions, BLOCK) if scattered else (positions[:, :1], RUNS)
+    if scattered:
+        return positions, BLOCK
+    return positions[:, :1], RUNS
 
 
 def _runs(positions: Tensor, count: int, overflow: Tensor) -> Tensor:
     """`[..., count]`: the runs of consecutive positions in each block. A token at -1 joins the run before it."""
-    places, is_known = torch.arange(BLOCK, device=positions.device), positions >= 0
+    places = torch.arange(BLOCK, device=positions.device)
+    is_known = positions >= 0
     first_known = is_known.to(torch.uint8).argmax(-1, keepdim=True)
-    offsets = (positions - places).gather(-1, places.where(is_known, first_known).cummax(-1).values)
-    run_of = offsets.diff(dim=-1, prepend=offsets[..., :1]).ne(0).cumsum(-1)
-    last = run_of[..., -1:]
+    latest_known = places.where(is_known, first_known).cummax(-1).values
+    # Within a run, a token's position lies at one offset from its place in the block.
+    offsets = (positions - places).gather(-1, latest_known)
+    run_numbers = offsets.diff(dim=-1, prepend=offsets[..., :1]).ne(0).cumsum(-1)
+    last_run = run_numbers[..., -1:]
     if count < BLOCK:
-        overflow.bitwise_or_((last >= count).any())
-    starts = torch.searchsorted(run_of, places[:count].minimum(last))
+        overflow.bitwise_or_((last_run >= count).any())
+    starts = torch.searchsorted(run_numbers, places[:count].minimum(last_run))
     return (offsets.gather(-1, starts) * BLOCK + starts).to(torch.int32)

@@ -23,32 +23,45 @@ _known: WeakKeyDictionary[Transform, _Described] = WeakKeyDictionary()
 
 def address_of(transform: Transform) -> int:
     """Of its `struct transform`, which lives as long as it does."""
-    return ctypes.addressof((_known.get(transform) or _known.setdefault(transform, _described(transform))).struct)
+    described = _known.get(transform)
+    if described is None:
+        described = _known.setdefault(transform, _describe(transform))  # of two threads, both use the first's
+    return ctypes.addressof(described.struct)
 
 
-def _described(transform: Transform) -> _Described:
+def _describe(transform: Transform) -> _Described:
     tensors: list[Tensor] = []
 
-    def held(x: Tensor) -> int:
+    def address(x: Tensor) -> int:
         tensors.append(x.contiguous())
         return tensors[-1].data_ptr()
 
-    def coder(of: Coder, basis: Tensor) -> abi.Coder:
-        return abi.Coder(held(basis), held(of.mean), held(torch.tensor(of.head_bytes, device="cpu")))
+    def describe_coder(coder: Coder, basis: Tensor) -> abi.Coder:
+        head_bytes = torch.tensor(coder.head_bytes, device="cpu")
+        return abi.Coder(basis=address(basis), mean=address(coder.mean), bytes=address(head_bytes))
 
-    keys, values, turning = transform.keys, transform.values, transform.keys.turning
-    paired = turning.channels.flatten().tolist() if turning else []
-    channels = torch.tensor([*paired, *sorted(set(range(keys.basis.shape[2])) - set(paired))], device="cpu")
+    keys, values = transform.keys, transform.values
+    channels = _turning_first(keys)
+    key_basis = keys.basis[..., channels] if keys.turning else keys.basis
     struct = abi.Transform(
-        keys=coder(keys, keys.basis[..., channels] if turning else keys.basis),
-        values=coder(values, values.basis),
+        keys=describe_coder(keys, key_basis),
+        values=describe_coder(values, values.basis),
         most_bytes=max(keys.head_bytes + values.head_bytes),
-        channels=held(channels),
+        channels=address(channels),
     )
-    if turning:
-        struct.pairs, struct.fast_pairs = len(turning.rates), turning.fast_pairs
-        struct.rates, struct.within_block = held(turning.rates), held(turning.within_block)
+    if keys.turning:
+        struct.pairs = len(keys.turning.rates)
+        struct.fast_pairs = keys.turning.fast_pairs
+        struct.rates = address(keys.turning.rates)
+        struct.within_block = address(keys.turning.within_block)
     return _Described(struct, tensors)
+
+
+def _turning_first(keys: Coder) -> Tensor:
+    """The order in which the kernel takes the keys' channels: the pairs that turn, and then the others."""
+    paired = keys.turning.channels.flatten().tolist() if keys.turning else []
+    others = sorted(set(range(keys.basis.shape[2])) - set(paired))
+    return torch.tensor([*paired, *others], device="cpu")
 
 
 def of_blocks(
@@ -63,5 +76,6 @@ def of_blocks(
         value_scales=abi.span(values["header"], alive),
     )
     if "runs" in keys:
-        segment.runs, segment.run_count = abi.span(keys["runs"], alive), keys["runs"].shape[3]
+        segment.runs = abi.span(keys["runs"], alive)
+        segment.run_count = keys["runs"].shape[3]
     return segment

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import analysis, fitting, reference
 from .analysis import Analysed
-from .transform import Coder
+from .transform import MAX_WIDTH, Coder
 from .turning import BLOCK
 
 _ALIGNMENT = 16  # bytes
@@ -21,20 +21,23 @@ _LEAST_NUMBERS = 4096  # so that one tie is a small share of them
 def quantize(encoder: Callable[..., dict[str, Tensor]], x: Tensor, bits: int, group_size: int) -> None:
     trial = _laid_out_as(x, blocks=max(_LEAST_NUMBERS // (4 * x.shape[3:].numel()), 2))
     found, expected = encoder(trial, bits, group_size), reference.quantize(trial.cpu(), bits, group_size)
-    decoded = [
-        reference.dequantize({name: part.cpu() for name, part in parts.items()}, bits, group_size, torch.float32)
-        for parts in (found, expected)
-    ]
-    _assert_mostly_equal("numbers", *decoded)
-    error, least = (float((numbers - trial.cpu()).norm()) for numbers in decoded)
-    if not error <= 1.05 * least + 1e-4:
-        raise AssertionError(f"Its error is {error:.3g}, and the reference's {least:.3g}.")
+
+    def decoded(parts: dict[str, Tensor]) -> Tensor:
+        on_host = {name: part.cpu() for name, part in parts.items()}
+        return reference.dequantize(on_host, bits, group_size, torch.float32)
+
+    found_numbers, expected_numbers = decoded(found), decoded(expected)
+    _assert_mostly_equal("numbers", found_numbers, expected_numbers)
+    error = float((found_numbers - trial.cpu()).norm())
+    expected_error = float((expected_numbers - trial.cpu()).norm())
+    if not error <= 1.05 * expected_error + 1e-4:  # a NaN fails too
+        raise AssertionError(f"Its error is {error:.3g}, and the reference's {expected_error:.3g}.")
 
 
 def analyse(
     encoder: Callable[..., Analysed], x: Tensor, positions: Tensor, coder: Coder, scattered: bool, overflow: Tensor
 ) -> None:
-    """The first block has one run. The second starts with padding, and has a jump."""
+    """It tries two blocks: one of consecutive positions, and one that starts with padding and has a jump."""
     heads, dim = x.shape[1], x.shape[4]
     tokens = _random(1, heads, 2, BLOCK, dim).to(x.device, x.dtype)
     numbers = torch.arange(2 * BLOCK, device=x.device).view(2, BLOCK) + 100_000
@@ -48,17 +51,18 @@ def analyse(
 
 
 def fit(encoder: Callable[..., tuple[Tensor, Tensor]], coordinates: Tensor, is_usable: Tensor, coder: Coder) -> None:
-    """The first block has tokens that are not usable, and the second has no others."""
+    """It tries two blocks: one in which a few tokens are not usable, and one in which none is usable."""
     heads, dim = coder.mean.shape
     trial = ((_random(1, heads, 2, dim, BLOCK) + 0.5) * _random(dim, 1).exp()).to(coordinates.device)
-    usable = torch.arange(2 * BLOCK, device=trial.device).view(1, 1, 2, BLOCK)
-    usable = (usable >= 5) & (usable < BLOCK)
+    places = torch.arange(2 * BLOCK, device=trial.device).view(1, 1, 2, BLOCK)
+    usable = (places >= 5) & (places < BLOCK)
     header, codes = encoder(trial, usable, coder)
     expected_header, expected_codes = fitting.fit(trial, usable, coder)
     _assert_mostly_equal("headers", header[:, :, 0], expected_header[:, :, 0])
     _assert_mostly_equal("headers of empty blocks", header[:, :, 1], expected_header[:, :, 1])
     # A head's codes all move if one bit goes to another coordinate.
-    same_widths = ((header ^ expected_header)[:, :, 0, :dim] & 7 == 0).all(2)
+    width_differences = (header ^ expected_header)[:, :, 0, :dim] & MAX_WIDTH
+    same_widths = (width_differences == 0).all(2)
     _assert_mostly_equal("codes", codes[:, :, 0][same_widths], expected_codes[:, :, 0][same_widths])
 
 
@@ -71,18 +75,29 @@ def _laid_out_as(x: Tensor, blocks: int) -> Tensor:
     depth, lanes = x.shape[3:]
     unit = _ALIGNMENT // x.element_size()
     strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride())]
-    length = -(-max(depth, lanes) // unit) * unit
+    aligned_stride = _rounded_up(max(depth, lanes), unit)
     if strides[4] == 1:
-        inner, others = (length, 1), strides[:4]
+        depth_stride, lane_stride = aligned_stride, 1
+        other_strides = strides[:4]
     elif strides[3] == 1:
-        inner, others = (1, length), [*strides[:3], strides[4]]
+        depth_stride, lane_stride = 1, aligned_stride
+        other_strides = [*strides[:3], strides[4]]
     else:
-        inner, others = (lanes * unit, unit), strides
-    is_aligned = x.data_ptr() % _ALIGNMENT == 0 and all(stride % unit == 0 for stride in others)
-    size = -(-((depth - 1) * inner[0] + (lanes - 1) * inner[1] + 1) // unit) * unit
-    memory = (_random(4 * blocks * size + 1) * 3 + 1).to(x.device, x.dtype)
-    outer = (2 * blocks * size, blocks * size, size)
-    return memory.as_strided((2, 2, blocks, depth, lanes), (*outer, *inner), 0 if is_aligned else 1)
+        depth_stride, lane_stride = lanes * unit, unit
+        other_strides = strides
+    is_aligned = x.data_ptr() % _ALIGNMENT == 0 and all(stride % unit == 0 for stride in other_strides)
+
+    block_size = _rounded_up((depth - 1) * depth_stride + (lanes - 1) * lane_stride + 1, unit)
+    memory = (_random(4 * blocks * block_size + 1) * 3 + 1).to(x.device, x.dtype)
+    return memory.as_strided(
+        size=(2, 2, blocks, depth, lanes),
+        stride=(2 * blocks * block_size, blocks * block_size, block_size, depth_stride, lane_stride),
+        storage_offset=0 if is_aligned else 1,
+    )
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
 
 
 def _assert_mostly_equal(name: str, found: Tensor, expected: Tensor) -> None:

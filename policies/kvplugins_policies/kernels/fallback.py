@@ -36,7 +36,10 @@ def warn_once(call: kvplugins.Attention) -> None:
 
 
 def cause_and_fix(layer: kvplugins.Layer) -> str | None:
-    """None if there is a kernel. It has then left only this call to torch, or failed its check and warned itself."""
+    """Why the layer has no kernel, and what to do about it.
+
+    None if it has one. That has then left only this call to torch, or it has failed its check and warned of that.
+    """
     if layer.device == "cpu":
         if cpu.library():
             return None

@@ -36,25 +36,38 @@ class Tables(NamedTuple):
 def tables_on(device: torch.device, dtype: torch.dtype) -> Tables:
     """Made once, since a copy to a device waits for it, and cannot be part of a CUDA graph."""
     with torch.inference_mode(False):
-        errors, reach, follows = (torch.tensor(x, dtype=dtype, device=device) for x in (ERRORS, REACH, FOLLOWS_LARGEST))
-        return Tables(errors[:-1] - errors[1:], reach, follows)
+        errors = torch.tensor(ERRORS, dtype=dtype, device=device)
+        return Tables(
+            gains=errors[:-1] - errors[1:],
+            reach=torch.tensor(REACH, dtype=dtype, device=device),
+            follows_largest=torch.tensor(FOLLOWS_LARGEST, dtype=dtype, device=device),
+        )
 
 
 def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, Tensor]:
-    """The header and the codes of float32 `[batch, heads, blocks, dim, tokens]`. Each head gets the widest's bytes."""
+    """The header and the codes of float32 `[batch, heads, blocks, dim, tokens]`.
+
+    A token that only fills a place is not usable, and has no say. The codes of all heads are as long as the longest.
+    """
     usable = is_usable.unsqueeze(3)
-    count, coordinates = usable.sum(4).clamp_min(1), coordinates.where(usable, 0)
-    means, usual = coordinates.sum(4) / count, coder.mean.unsqueeze(1)
+    count = usable.sum(4).clamp_min(1)
+    coordinates = coordinates.where(usable, 0)
+
+    # Most of a block's mean is some share of the calibration's.
+    means = coordinates.sum(4) / count
+    usual = coder.mean.unsqueeze(1)
     share = ((means * usual).sum(3, keepdim=True) / usual.square().sum(2, keepdim=True).clamp_min(TINY)).bfloat16()
     expected = share.float() * usual
 
+    # From here on, all is in units of the top, which no coordinate's distance from its mean exceeds.
     largest = coordinates.abs().amax(4) + expected.abs()
     top = (2 * largest.amax(3, keepdim=True)).clamp_min(TINY).bfloat16()
-    own = (means - expected) / top  # from here on, all is in units of the top
-    mean_notches = _notches(own.abs()).round()
-    means = expected + transform.mean_of(mean_notches, own < 0) * top
-    centred = ((coordinates - means.unsqueeze(4)) / top.unsqueeze(4)).where(usable, 0).nan_to_num(0, 0, 0)
+    rest_of_mean = (means - expected) / top
+    mean_notches, is_negative = _notches(rest_of_mean.abs()).round(), rest_of_mean < 0
+    stored_means = expected + transform.mean_of(mean_notches, is_negative) * top
+    centred = ((coordinates - stored_means.unsqueeze(4)) / top.unsqueeze(4)).where(usable, 0).nan_to_num(0, 0, 0)
 
+    # Each coordinate gets its bits and its scale, and then each token its codes.
     energy = centred.square().sum(4)
     widths = _widths(energy, coder.head_bits.view(-1, 1, 1))
     notches = _scale_notches((energy / count).sqrt(), centred.abs().amax(4), widths)
@@ -64,7 +77,7 @@ def fit(coordinates: Tensor, is_usable: Tensor, coder: Coder) -> tuple[Tensor, T
     # shrinking does not, so the scale becomes the one that is right on average.
     matches = (trellis.levels(codes, widths) * centred).sum(4)
     notches = torch.where(matches > 0, _notches(energy / matches).round(), notches)
-    return transform.header_of(widths, notches, mean_notches, own < 0, share, top), codes
+    return transform.header_of(widths, notches, mean_notches, is_negative, share, top), codes
 
 
 def gains(variances: Tensor) -> Tensor:
@@ -85,6 +98,7 @@ def _notches(magnitudes: Tensor) -> Tensor:
 
 
 def _scale_notches(deviations: Tensor, largest: Tensor, widths: Tensor) -> Tensor:
+    """A first scale for each coordinate, from its standard deviation and its largest number. See `REACH`."""
     tables = tables_on(deviations.device, deviations.dtype)
     reach, follows = tables.reach[widths], tables.follows_largest[widths]
     spread = deviations ** (1 - follows) * (largest / GAUSSIAN_LARGEST) ** follows

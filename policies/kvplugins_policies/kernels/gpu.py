@@ -38,12 +38,14 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Te
     kind = kind_of(call, packing)
     if not is_trusted(kind, call.query.device):
         return None
-    if (output := _launcher().attend(call, packing, kind)) is None:
+    output = _launcher().attend(call, packing, kind)
+    if output is None:
         _warn_of_capture()
     return output
 
 
 def is_covered(call: kvplugins.Attention) -> bool:
+    """Whether the kernel can compute this call at all."""
     query, keys, values = call.query, call.keys.tail, call.values.tail
     if not (query.dtype in FORMATS and keys.dtype in FORMATS and values.dtype in FORMATS):
         return False
@@ -67,14 +69,6 @@ def is_faster(call: kvplugins.Attention) -> bool:
     return rows <= MAX_PLAIN_ROWS and size >= MIN_PLAIN_BYTES
 
 
-def understands(layer: kvplugins.Layer, has_blocks: bool) -> tuple[str, ...]:
-    """The same with blocks or without.
-
-    Exact tokens lose nothing by it: once a step is declined, the host joins them and appends in place, as for torch.
-    """
-    return () if obstacle(layer) else ("segments", "starts", "softcap", "sink_logits")
-
-
 def obstacle(layer: kvplugins.Layer) -> str | None:
     """Why the kernel will not serve a layer."""
     if not find_spec("triton"):
@@ -86,7 +80,8 @@ def obstacle(layer: kvplugins.Layer) -> str | None:
 
 def is_trusted(kind: Kind, device: torch.device) -> bool:
     """Whether this variant compiles and agrees with the reference. Only finding that out waits for the device."""
-    if (verdict := _verdicts.get((kind, device))) is None:
+    verdict = _verdicts.get((kind, device))
+    if verdict is None:
         if _is_capturing(device):
             _warn_of_capture()
             return False
@@ -127,5 +122,5 @@ def _warn(text: str) -> None:
 
 @cache
 def _launcher() -> Any:
-    """Importing it imports triton."""
+    """The module `triton_launch`. It imports triton, which may be missing and is slow to load, so it comes late."""
     return import_module(".triton_launch", __package__)

@@ -44,13 +44,19 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def _run(name: str, arguments: tuple[Any, ...], check: Callable[..., None]) -> Any:
-    """The results of the kernels in the module of this name, or None."""
-    if (prepare := _preparer(name)) is None:
+    """The results of the kernels in the module of this name, or None.
+
+    Each such module has a `prepare`, which returns empty results and the launches that will fill them.
+    """
+    prepare = _preparer(name)
+    if prepare is None:
         return None
     results, launches = prepare(*arguments)
-    variants, device = _variants_of(launches), arguments[0].device
+    variants = _variants_of(launches)
+    device = arguments[0].device
 
     def run_alike(*trial_arguments: Any) -> Any:
+        """The encoder that the check calls. It must run the same compiled code as this call will."""
         found, trial = prepare(*trial_arguments)
         if _variants_of(trial) != variants:
             raise AssertionError(f"The check would run {_variants_of(trial)}, not {variants}.")

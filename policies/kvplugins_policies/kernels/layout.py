@@ -1,12 +1,17 @@
-"""The packed layout that all kernels share, and the checks that a call really has it.
+"""The blocks of `kivi`, as all kernels read them, and the checks that a call's tensors have the sizes that it claims.
 
 A block is a matrix `[depth, lanes]`, quantized in groups of `group_size` lanes. Keys are `[channels, tokens]` and
 values are `[tokens, channels]`, so attention contracts over depth in both, and one routine serves both.
 
     codes    uint8    [ceil(depth * bits / 8), lanes]   consecutive depths share a byte, lowest bits first
     scales   bfloat16 [2, ceil(lanes / group_size), depth]   scale, then offset: x = code * scale + offset
+
+Stored tensors begin with `[rows, heads, entries]`, where an *entry* is a block or an exact token. Blocks come either in
+segments, or *joined* in one tensor. The kernels get bare addresses, so a size that is not checked here could make them
+read out of bounds.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,6 +26,8 @@ BITS = (2, 4, 8)
 
 
 class Packing(NamedTuple):
+    """How `kivi` has packed its blocks. An argument `packing` may also be the `Transform` of `calibrated`."""
+
     key_bits: int
     value_bits: int
     group_size: int
@@ -40,11 +47,13 @@ class Form(NamedTuple):
 
 def block_shapes(depth: int, lanes: int, bits: int, group_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of one block's codes and scales."""
-    return (-(-depth * bits // 8), lanes), (2, -(-lanes // group_size), depth)
+    byte_count = -(-depth * bits // 8)  # both are rounded up
+    groups = -(-lanes // group_size)
+    return (byte_count, lanes), (2, groups, depth)
 
 
 def has_blocks(call: kvplugins.Attention) -> bool:
-    """Whether any of a call's tokens are sealed, joined or in segments."""
+    """Whether a call has sealed blocks, be they joined or in segments."""
     return bool(call.keys.blocks or (call.segments and call.segments[0].sealed))
 
 
@@ -65,7 +74,9 @@ def checked_form(call: kvplugins.Attention, packing: Packing | Transform | None)
     if (columns := call.first_columns) is not None:
         shape = columns.shape
         first = shape[-1]
-        _expect(columns, (1 if shape[0] == 1 else batch, 1 if shape[1] == 1 else heads, first), torch.int64)
+        column_rows = 1 if shape[0] == 1 else batch
+        column_heads = 1 if shape[1] == 1 else heads
+        _expect(columns, (column_rows, column_heads, first), torch.int64)
         _expect(keys.first, (batch, heads, first, key_dim), form.key_dtype)
         _expect(values.first, (batch, heads, first, value_dim), form.value_dtype)
     return form
@@ -74,8 +85,12 @@ def checked_form(call: kvplugins.Attention, packing: Packing | Transform | None)
 def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
     """The number of a segment's blocks or exact tokens, after checking every size that a kernel will rely on."""
     keys, values = segment.keys, segment.values
-    name = "header" if isinstance(form.packing, Transform) else "codes"
-    name = name if segment.sealed else "tokens"
+    if not segment.sealed:
+        name = "tokens"
+    elif isinstance(form.packing, Transform):
+        name = "header"
+    else:
+        name = "codes"
     sample = keys.get(name)
     if sample is None or sample.ndim < 3:
         raise kvplugins.KVPluginsError(f"The attention kernel expected keys with {name!r} by row, head and entry.")
@@ -86,24 +101,29 @@ def checked_entries(segment: kvplugins.Segment, form: Form) -> int:
         _expect(segment.starts, (stored_rows, form.heads), torch.int64)
         if not entries or segment.length < 0:
             raise kvplugins.KVPluginsError("The attention kernel got uneven heads with no entries.")
-        outer, entries = (stored_rows, 1, entries), segment.length
+        outer = stored_rows, 1, entries  # the heads lie end to end in one
+        entries = segment.length
+
     if not segment.sealed:
         _expect(keys.get("tokens"), (*outer, form.key_dim), form.key_dtype)
         _expect(values.get("tokens"), (*outer, form.value_dim), form.value_dtype)
-        return entries
-    if form.packing is None:
+    elif form.packing is None:
         raise kvplugins.KVPluginsError("The attention kernel got sealed blocks, but not how they are packed.")
-    if isinstance(form.packing, Transform):
+    elif isinstance(form.packing, Transform):
         _check_transformed(segment, form.packing, outer)
-        return entries
-    key_bits, value_bits, size = form.packing
-    for parts, (code_shape, scale_shape) in (
-        (keys, block_shapes(form.key_dim, size, key_bits, size)),
-        (values, block_shapes(size, form.value_dim, value_bits, size)),
-    ):
-        _expect(parts.get("codes"), outer + code_shape, torch.uint8)
-        _expect(parts.get("scales"), outer + scale_shape, torch.bfloat16)
+    else:
+        key_bits, value_bits, size = form.packing
+        _check_packed(keys, outer, block_shapes(form.key_dim, size, key_bits, size))
+        _check_packed(values, outer, block_shapes(size, form.value_dim, value_bits, size))
     return entries
+
+
+def _check_packed(
+    parts: Mapping[str, Tensor], outer: tuple[int, int, int], shapes: tuple[tuple[int, ...], tuple[int, ...]]
+) -> None:
+    code_shape, scale_shape = shapes
+    _expect(parts.get("codes"), outer + code_shape, torch.uint8)
+    _expect(parts.get("scales"), outer + scale_shape, torch.bfloat16)
 
 
 def _check_transform(transform: Transform, form: Form) -> None:
@@ -124,7 +144,8 @@ def _check_transformed(segment: kvplugins.Segment, transform: Transform, outer: 
             _expect(parts.get(f"codes@{head}"), (rows, 1, blocks, count, BLOCK), torch.uint8)
     if transform.keys.turning:
         runs = segment.keys.get("runs")
-        _expect(runs, (*outer, 1 if runs is None else max(runs.shape[-1], 1)), torch.int32)
+        run_count = 1 if runs is None else max(runs.shape[-1], 1)  # any number will do, but not none
+        _expect(runs, (*outer, run_count), torch.int32)
 
 
 def _check_rows(rows: tuple[int, ...] | None, stored_rows: int, batch: int) -> None:
@@ -146,21 +167,6 @@ def check_length(call: kvplugins.Attention, form: Form, blocks: int, exact_token
             f"The attention kernel got a length of {call.length} for {sealed} sealed tokens, {exact_tokens} exact ones "
             f"and {call.skip} skipped. These do not fit together."
         )
-
-
-def checked_blocks(call: kvplugins.Attention, packing: Packing) -> int:
-    """The number of blocks in a call that has them joined, after all the checks above."""
-    form = checked_form(call, packing)
-    blocks = checked_entries(kvplugins.Segment(keys=call.keys.blocks, values=call.values.blocks, sealed=True), form)
-    check_length(call, form, blocks, call.keys.tail.shape[2])
-    return blocks
-
-
-def broadcast_mask(call: kvplugins.Attention) -> Tensor | None:
-    """The mask as boolean or float32 `[batch, query heads, queries, length]`, without copying what it repeats."""
-    if (mask := call.mask) is None:
-        return None
-    return broadcast(mask if mask.dtype == torch.bool else mask.float(), (*call.query.shape[:3], call.length), "a mask")
 
 
 def broadcast(x: Tensor, shape: tuple[int, ...], what: str) -> Tensor:

@@ -39,14 +39,14 @@ def fill(arguments: abi.Call, call: kvplugins.Attention, form: Form, alive: list
     keys, values = call.keys, call.values
     sealed: list[abi.Segment] = []
     exact: list[abi.Segment] = []
-    alive += sealed, exact
+    alive += [sealed, exact]  # each struct holds the spans that it points to
     blocks = tokens = 0
     if keys.blocks or values.blocks:
         if call.segments:
             raise kvplugins.KVPluginsError("The attention kernel got both segments and joined blocks.")
         blocks = checked_entries(kvplugins.Segment(keys=keys.blocks, values=values.blocks, sealed=True), form)
         sealed.append(_of_blocks(blocks, keys.blocks, values.blocks, form, alive))
-    for segment in call.segments:
+    for segment in call.segments:  # a segment never changes, so it is checked and described only once
         known = _known.get(segment)
         if known is None or known.form != form or known.addresses != [*map(_address, known.tensors)]:
             known = _known[segment] = _describe(segment, form)
@@ -80,11 +80,14 @@ def _describe(segment: kvplugins.Segment, form: Form) -> _Description:
     else:
         struct = _of_tokens(entries, segment.keys["tokens"], segment.values["tokens"], tensors)
     if segment.rows is not None:
-        tensors.append(rows := torch.tensor(segment.rows, dtype=torch.int64, device="cpu"))
+        rows = torch.tensor(segment.rows, dtype=torch.int64, device="cpu")
+        tensors.append(rows)
         struct.rows = rows.data_ptr()
     if segment.starts is not None:
-        tensors.append(starts := segment.starts.to("cpu").contiguous())
-        struct.starts, struct.stored = starts.data_ptr(), next(iter(segment.keys.values())).shape[2]
+        starts = segment.starts.to("cpu").contiguous()
+        tensors.append(starts)
+        struct.starts = starts.data_ptr()
+        struct.stored = next(iter(segment.keys.values())).shape[2]  # the entries of all heads together
     return _Description(form, entries, struct, tensors, [x.data_ptr() for x in tensors])
 
 

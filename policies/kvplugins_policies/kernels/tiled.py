@@ -14,7 +14,6 @@ from .abi import FORMATS
 from .layout import Form, Packing, broadcast, checked_form, has_blocks
 from .transform import Transform
 
-UNDERSTANDS: tuple[str, ...] = ("segments", "starts", "softcap", "sink_logits")
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -23,7 +22,8 @@ def serves(call: kvplugins.Attention, packing: Packing | Transform | None) -> bo
     if packing is None or not has_blocks(call) or call.query.dtype not in FORMATS:
         return False
     inputs = (call.query, call.mask, call.sink_logits, call.keys.tail, call.values.tail)
-    return not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs))
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+    return not needs_gradient
 
 
 def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Tensor:
@@ -39,7 +39,7 @@ def attend(call: kvplugins.Attention, packing: Packing | Transform | None) -> Te
 
         if call.first_columns is not None:
             _add_first_tokens(softmax, call, mask)
-        for tile in tiles.of(call, form):
+        for tile in tiles.tiles_of(call, form):
             _add_tile(softmax, tile, call.first_columns, mask)
             del tile  # or it would live on while the next is unpacked
     return softmax.output.view(*call.query.shape[:3], form.value_dim).to(call.query.dtype)
@@ -50,7 +50,8 @@ class _RunningSoftmax:
 
     def __init__(self, call: kvplugins.Attention, form: Form) -> None:
         self._query = call.query.float().reshape(form.batch, form.heads, -1, form.key_dim) * call.scale
-        self._queries, self._softcap = call.query.shape[2], call.softcap
+        self._query_count = call.query.shape[2]
+        self._softcap = call.softcap
         by_row = self._query.shape[:3]
         self.output = self._query.new_zeros(*by_row, form.value_dim)
         """`[batch, heads, rows, value dim]`."""
@@ -73,7 +74,7 @@ class _RunningSoftmax:
         if self._softcap is not None:
             scores.div_(self._softcap).tanh_().mul_(self._softcap)
         if mask is not None:
-            by_query = scores.unflatten(2, (-1, self._queries))
+            by_query = scores.unflatten(2, (-1, self._query_count))
             if mask.dtype == torch.bool:
                 by_query.masked_fill_(~mask, -torch.inf)
             else:
@@ -84,7 +85,8 @@ class _RunningSoftmax:
         top = torch.maximum(self._top, scores.amax(3, keepdim=True))
         earlier = self._total * (self._top - top).exp_()
         weights = scores.sub_(top).exp_()
-        self._top, self._total = top, earlier + weights.sum(3, keepdim=True)
+        self._top = top
+        self._total = earlier + weights.sum(3, keepdim=True)
         # The top score adds 1, so the total is less only in a row that has seen nothing. Its output stays 0.
         divisor = self._total.clamp_min(1)
         self.output = (weights.div_(divisor) @ values).addcmul_(self.output, earlier / divisor)
@@ -104,10 +106,13 @@ def _add_first_tokens(softmax: _RunningSoftmax, call: kvplugins.Attention, mask:
 
 def _add_tile(softmax: _RunningSoftmax, tile: tiles.Tile, first_columns: Tensor | None, mask: Tensor | None) -> None:
     """All of its columns but those that first tokens replace."""
-    count, is_replaced = tile.keys.shape[2], None
+    count = tile.keys.shape[2]
+    if mask is not None:
+        mask = mask.narrow(4, tile.start, count)
+    is_replaced = None
     if first_columns is not None:
         # A spare column at each end takes those that lie outside the tile.
         places = (first_columns - (tile.start - 1)).clamp_(0, count + 1)
         marks = places.new_zeros((*places.shape[:2], count + 2), dtype=torch.bool)
         is_replaced = marks.scatter_(2, places, True)[:, :, 1:-1]
-    softmax.add(tile.keys, tile.values, None if mask is None else mask.narrow(4, tile.start, count), is_replaced)
+    softmax.add(tile.keys, tile.values, mask, is_hidden=is_replaced)

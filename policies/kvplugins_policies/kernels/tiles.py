@@ -31,11 +31,12 @@ class Tile(NamedTuple):
     values: Tensor
 
 
-class _Run:
-    """A checked segment, whose entries are its blocks or its exact tokens."""
+class _Reader:
+    """Reads a segment, which it checks first. Its entries are the blocks or the exact tokens."""
 
     def __init__(self, segment: kvplugins.Segment, form: Form, device: torch.device) -> None:
-        self.segment, self.entries = segment, checked_entries(segment, form)
+        self.segment = segment
+        self.entries = checked_entries(segment, form)
         self._rows = None
         if segment.rows is not None:  # put together on the device, since a copy from the host would wait for it
             numbers = torch.arange(max(segment.rows) + 1, device=device)
@@ -44,7 +45,8 @@ class _Run:
     def excerpt(self, role: str, start: int, end: int) -> Parts:
         """Some entries of the `"keys"` or `"values"`, still packed, as `[batch, heads, entries, ...]`."""
         parts = self.segment.keys if role == "keys" else self.segment.values
-        if (starts := self.segment.starts) is None:
+        starts = self.segment.starts
+        if starts is None:
             parts = {name: x[:, :, start:end] for name, x in parts.items()}
         else:
             rows = torch.arange(len(starts), device=starts.device).view(-1, 1, 1)
@@ -55,29 +57,36 @@ class _Run:
         return {name: x.index_select(0, self._rows) for name, x in parts.items()}
 
 
-def of(call: kvplugins.Attention, form: Form) -> Iterator[Tile]:
-    """All columns in order, as they are stored: first tokens have not replaced any."""
-    assert form.packing is not None
-    runs = [_Run(segment, form, call.query.device) for segment in _segments(call)]
-    sealed = [run for run in runs if run.segment.sealed]
-    exact = [run for run in runs if not run.segment.sealed]
-    blocks, tokens = sum(run.entries for run in sealed), sum(run.entries for run in exact)
-    check_length(call, form, blocks, tokens)
+def tiles_of(call: kvplugins.Attention, form: Form) -> Iterator[Tile]:
+    """All columns in order, as they are stored: first tokens have not replaced any.
 
-    size, at_once = form.packing.group_size, _tokens_at_once(call, form)
-    blocks_at_once = max(at_once // size, 1)
-    for start in range(call.skip // size, blocks, blocks_at_once):
-        end, skip = start + blocks_at_once, max(call.skip - start * size, 0)
+    No variable here holds a tile's tensors, or they would live on while the next are unpacked.
+    """
+    assert form.packing is not None
+    readers = [_Reader(segment, form, call.query.device) for segment in _segments(call)]
+    sealed = [reader for reader in readers if reader.segment.sealed]
+    exact = [reader for reader in readers if not reader.segment.sealed]
+    blocks = sum(reader.entries for reader in sealed)
+    exact_tokens = sum(reader.entries for reader in exact)
+    check_length(call, form, blocks, exact_tokens)
+
+    block_tokens = form.packing.group_size
+    tokens_at_once = _tokens_at_once(call, form)
+    blocks_at_once = max(tokens_at_once // block_tokens, 1)
+    for start in range(call.skip // block_tokens, blocks, blocks_at_once):
+        end = start + blocks_at_once
+        skip = max(call.skip - start * block_tokens, 0)
         yield Tile(
-            start * size + skip - call.skip,
-            _unpacked_keys(_joined(sealed, "keys", start, end), form.packing, form.key_dtype)[:, :, skip:],
-            _unpacked_values(_joined(sealed, "values", start, end), form.packing, form.value_dtype)[:, :, skip:],
+            start=start * block_tokens + skip - call.skip,
+            keys=_unpacked_keys(_joined(sealed, "keys", start, end), form.packing, form.key_dtype)[:, :, skip:],
+            values=_unpacked_values(_joined(sealed, "values", start, end), form.packing, form.value_dtype)[:, :, skip:],
         )
-    for start in range(0, tokens, at_once):
+    for start in range(0, exact_tokens, tokens_at_once):
+        end = start + tokens_at_once
         yield Tile(
-            blocks * size - call.skip + start,
-            _joined(exact, "keys", start, start + at_once)["tokens"].float(),
-            _joined(exact, "values", start, start + at_once)["tokens"].float(),
+            start=blocks * block_tokens - call.skip + start,
+            keys=_joined(exact, "keys", start, end)["tokens"].float(),
+            values=_joined(exact, "values", start, end)["tokens"].float(),
         )
 
 
@@ -92,16 +101,19 @@ def _segments(call: kvplugins.Attention) -> list[kvplugins.Segment]:
 def _tokens_at_once(call: kvplugins.Attention, form: Form) -> int:
     rows = call.query.shape[1] // form.heads * call.query.shape[2]
     numbers_per_token = form.batch * form.heads * max(form.key_dim, form.value_dim, rows)
-    return max((NUMBERS_ON_CPU if call.query.is_cpu else NUMBERS_ON_ACCELERATOR) // numbers_per_token, 1)
+    most_numbers = NUMBERS_ON_CPU if call.query.is_cpu else NUMBERS_ON_ACCELERATOR
+    return max(most_numbers // numbers_per_token, 1)
 
 
-def _joined(runs: Sequence[_Run], role: str, start: int, end: int) -> Parts:
-    """The entries from `start` to `end` of all these runs, or to their last."""
+def _joined(readers: Sequence[_Reader], role: str, start: int, end: int) -> Parts:
+    """The entries from `start` to `end`, counted through all these segments. `end` may lie past the last."""
     excerpts = []
-    for run in runs:
-        if max(start, 0) < min(end, run.entries):
-            excerpts.append(run.excerpt(role, max(start, 0), min(end, run.entries)))
-        start, end = start - run.entries, end - run.entries
+    passed = 0
+    for reader in readers:
+        own_start, own_end = max(start - passed, 0), min(end - passed, reader.entries)
+        if own_start < own_end:
+            excerpts.append(reader.excerpt(role, own_start, own_end))
+        passed += reader.entries
     return {name: torch.cat([parts[name] for parts in excerpts], 2).contiguous() for name in excerpts[0]}
 
 

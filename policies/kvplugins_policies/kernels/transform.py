@@ -10,7 +10,8 @@ A block has 128 tokens. A token is its coordinates times its head's basis; a key
 
     coordinate = share * the calibration's mean + top * (mean + scale * level)
 
-Scale and mean are notches: notch `n` stands for 2**(-n / 4). For a mean, the lowest notch stands for 0.
+A coordinate's *width* is the number of bits in its code. Its scale and mean are stored as *notches*: notch `n` stands
+for 2**(-n / 4). For a mean, the lowest notch stands for 0. A *run* is a stretch of tokens with consecutive positions.
 """
 
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,10 @@ RUNS = 8
 """In a block, unless a score has chosen its tokens. Then each may need its own."""
 NOTCHES_PER_OCTAVE = 4
 LOWEST_NOTCH = 63
+# Where a coordinate's fields begin in its int16. The width comes first. `MAX_WIDTH` and `LOWEST_NOTCH` are their masks.
+_SCALE_BIT = 3
+_MEAN_BIT = 9
+_SIGN_BIT = 15
 _NUMBERS_AT_ONCE_ON_CPU = 1 << 19
 _NUMBERS_AT_ONCE = 1 << 24
 
@@ -66,6 +71,8 @@ class Coder:
 
 @dataclass(frozen=True, eq=False)
 class Transform:
+    """How `calibrated` has packed a layer's blocks. It takes the place of `kivi`'s `Packing`."""
+
     keys: Coder
     values: Coder
 
@@ -88,16 +95,18 @@ def mean_of(notches: Tensor, is_negative: Tensor) -> Tensor:
 def header_of(
     widths: Tensor, scale_notches: Tensor, mean_notches: Tensor, is_negative: Tensor, share: Tensor, top: Tensor
 ) -> Tensor:
-    fields = widths | scale_notches.long() << 3 | mean_notches.long() << 9 | is_negative.long() << 15
+    fields = widths | (scale_notches.long() << _SCALE_BIT)
+    fields = fields | (mean_notches.long() << _MEAN_BIT) | (is_negative.long() << _SIGN_BIT)
     return torch.cat([fields.to(torch.int16), share.view(torch.int16), top.view(torch.int16)], -1)
 
 
 def positions_of(runs: Tensor) -> tuple[Tensor, Tensor]:
     """For `[..., runs]`, the int64 `[..., 128]` that fast pairs turn by, and those of slow pairs. See `turning`."""
-    runs, tokens = runs.long(), torch.arange(BLOCK, device=runs.device)
-    firsts = (runs % BLOCK).contiguous()
-    latest = torch.searchsorted(firsts, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
-    positions = tokens + (runs // BLOCK).gather(-1, latest.clamp_min(0))
+    runs = runs.long()
+    first_tokens, offsets = (runs % BLOCK).contiguous(), runs // BLOCK
+    tokens = torch.arange(BLOCK, device=runs.device)
+    own_run = torch.searchsorted(first_tokens, tokens.expand(*runs.shape[:-1], -1).contiguous(), right=True) - 1
+    positions = tokens + offsets.gather(-1, own_run.clamp_min(0))
     is_one_run = runs[..., :1] == runs[..., -1:]
     return positions, torch.where(is_one_run, positions[..., BLOCK // 2, None], positions)
 
@@ -120,10 +129,10 @@ def decoded_tiles(parts: Mapping[str, Tensor], coder: Coder) -> Iterator[Tensor]
 def _decoded(parts: Mapping[str, Tensor], coder: Coder) -> Tensor:
     fields = parts["header"][..., :-2].long()
     share, top = parts["header"][..., -2:].view(torch.bfloat16).float().split(1, -1)
-    scales = top * magnitude_of(fields >> 3 & LOWEST_NOTCH)
-    means = share * coder.mean.unsqueeze(1) + top * mean_of(fields >> 9 & LOWEST_NOTCH, fields < 0)
-    most = max(coder.head_bytes)
-    codes = [pad(parts[f"codes@{head}"], (0, 0, 0, most - count)) for head, count in enumerate(coder.head_bytes)]
+    scales = top * magnitude_of((fields >> _SCALE_BIT) & LOWEST_NOTCH)
+    means = share * coder.mean.unsqueeze(1) + top * mean_of((fields >> _MEAN_BIT) & LOWEST_NOTCH, fields < 0)
+    most_bytes = max(coder.head_bytes)
+    codes = [pad(parts[f"codes@{head}"], (0, 0, 0, most_bytes - count)) for head, count in enumerate(coder.head_bytes)]
     with torch.autocast(fields.device.type, enabled=False):
         levels = trellis.levels(torch.cat(codes, 1), fields & MAX_WIDTH)
         channels = coder.basis.mT.unsqueeze(1) @ levels.mul_(scales.unsqueeze(-1)).add_(means.unsqueeze(-1))

@@ -39,12 +39,15 @@ def levels(codes: Tensor, widths: Tensor) -> Tensor:
     order = _coded_first(widths)
     widths = widths.gather(-1, order)
     offsets = widths.cumsum(-1) - widths
-    windows = pad(codes, (0, 0, 0, 1)).short()
-    windows = windows[..., :-1, :] | windows[..., 1:, :] << 8
-    own = _rows(windows, (offsets // 8).clamp_max(codes.shape[-2] - 1))
-    own = (own >> (offsets % 8).short().unsqueeze(-1)) & ((1 << widths) - 1).short().unsqueeze(-1)
-    earlier = pad(own & 1, (0, 0, 2, 0))
-    index = (own ^ earlier[..., :-2, :]) << 1 | earlier[..., 1:-1, :]
+    # A code may reach into the next byte, so it is cut out of a pair of them.
+    byte_pairs = pad(codes, (0, 0, 0, 1)).short()
+    byte_pairs = byte_pairs[..., :-1, :] | (byte_pairs[..., 1:, :] << 8)
+    code = _rows(byte_pairs, (offsets // 8).clamp_max(codes.shape[-2] - 1))
+    code = (code >> (offsets % 8).short().unsqueeze(-1)) & ((1 << widths) - 1).short().unsqueeze(-1)
+
+    low_bits = pad(code & 1, (0, 0, 2, 0))
+    before_last, last = low_bits[..., :-2, :], low_bits[..., 1:-1, :]
+    index = ((code ^ before_last) << 1) | last
     is_coded = (widths > 0).float().unsqueeze(-1)
     t = torch.addcmul(-is_coded, index.float(), is_coded / ((1 << widths) - 0.5).unsqueeze(-1))
     return _rows(_level(t), order.argsort(-1))
@@ -56,9 +59,11 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor
     `x` is `[..., dim, tokens]`. The result is `[..., byte_count, tokens]`.
     """
     order = _coded_first(widths)
-    ordered_widths, ordered_scales = (y.gather(-1, order).unsqueeze(-1) for y in (widths, scales))
-    targets, middles = _rows(x, order) / ordered_scales, (1 << ordered_widths) - 0.5
-    places = (_inverse_level(targets.clamp(-1, 1)) + 1) * middles
+    ordered_widths = widths.gather(-1, order).unsqueeze(-1)
+    ordered_scales = scales.gather(-1, order).unsqueeze(-1)
+    targets = _rows(x, order) / ordered_scales
+    middles = (1 << ordered_widths) - 0.5  # the index whose level would be 0
+    places = (_inverse_level(targets.clamp(-1, 1)) + 1) * middles  # the index, with a fraction, that each target wants
     weights = ordered_scales.square() * (ordered_widths > 0)
 
     def nearest(row: int, remainders: Tensor) -> Tensor:
@@ -68,8 +73,10 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor
 
     # A move is three low bits: the new code's, and above it the state that it comes from.
     moves = torch.arange(2 * _STATES, device=x.device)
-    remainder_of = 2 * ((moves ^ moves >> 2) & 1) + (moves >> 1 & 1)
+    remainder_of = 2 * ((moves ^ (moves >> 2)) & 1) + ((moves >> 1) & 1)  # the low two bits of the move's index
     all_remainders = torch.arange(4.0, device=x.device).view(4, *[1] * (x.ndim - 1))
+
+    # Forward: the least error with which a token can reach each state, and which of the two ways there has it.
     costs = x.new_full((_STATES, *x.shape[:-2], x.shape[-1]), torch.inf)
     costs[0].zero_()
     came_from_high = []
@@ -80,10 +87,13 @@ def search(x: Tensor, scales: Tensor, widths: Tensor, byte_count: int) -> Tensor
         came_from_high.append(high < low)
         costs = torch.minimum(low, high)
 
-    state, found = costs.min(0).indices, []
+    # Backward, from each token's best last state.
+    state = costs.min(0).indices
+    found = []
     for row in reversed(range(x.shape[-2])):
         move = state + _STATES * came_from_high[row].gather(0, state.unsqueeze(0))[0]
-        found.append(nearest(row, remainder_of[move].float()).long() >> 1 ^ move >> 2)
+        index = nearest(row, remainder_of[move].float()).long()
+        found.append((index >> 1) ^ (move >> 2))
         state = move >> 1
     return _packed(torch.stack(found[::-1], -2), ordered_widths, byte_count)
 
@@ -96,9 +106,9 @@ def _inverse_level(y: Tensor) -> Tensor:
 
 
 def _packed(codes: Tensor, widths: Tensor, byte_count: int) -> Tensor:
-    """`widths` is `[..., dim, 1]`."""
+    """From `[..., dim, tokens]` to bytes, `[..., byte_count, tokens]`. `widths` is `[..., dim, 1]`."""
     offsets = widths.cumsum(-2) - widths
-    shifted = (codes & (1 << widths) - 1) << offsets % 8
+    shifted = (codes & ((1 << widths) - 1)) << (offsets % 8)
     first = (offsets // 8).expand_as(codes)
     packed = codes.new_zeros(*codes.shape[:-2], byte_count + 2, codes.shape[-1])
     packed.scatter_add_(-2, first, shifted & 0xFF).scatter_add_(-2, first + 1, shifted >> 8)

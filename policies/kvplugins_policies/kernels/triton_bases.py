@@ -72,7 +72,10 @@ def bases_of(transform: Transform, is_float32: bool, stream: int) -> Bases | Non
 
 
 def _made_to_last(transform: Transform, is_float32: bool) -> _Made:
-    """While `torch.compile` warms up a CUDA graph, this thread allocates from the graph's pool, where nothing lasts."""
+    """On CUDA another thread makes the tables.
+
+    While `torch.compile` warms up a CUDA graph, this thread allocates from the graph's pool, where nothing lasts.
+    """
     device = transform.keys.basis.device
     if device.type != "cuda":
         return _made(transform, is_float32)

@@ -1,4 +1,4 @@
-"""Attention over exact tokens, in a Triton program."""
+"""Attention over exact tokens, in a Triton program. `triton_kernel` calls it, and defines its words."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""`fitting.fit` as one Triton kernel. That explains the steps. Import it only where triton is installed.
+"""`fitting.fit` as one Triton kernel. The steps are explained there. Import this only where triton is installed.
 
 A program takes one block. If that has no usable token, it writes a block that decodes to zeros, and reads nothing more.
 """
@@ -160,7 +160,7 @@ def fit_blocks(
     notches = _scale_notches(tl.sqrt(energies / count), largest, reach, follows)
     notches = tl.where(widths >= _MUST_NOT_CLIP, tl.floor(notches), rounded(notches))
 
-    # So far threads had coordinates. In the search they have tokens, so what they found goes through memory.
+    # So far each thread had some coordinates. In the search each has a token, so their results go through memory.
     rows, matches = (notes, notes + DIM, notes + 2 * DIM), notes + 3 * DIM
     tl.store(rows[0] + row, widths.to(tl.float32), row < DIM)
     tl.store(rows[1] + row, means, row < DIM)

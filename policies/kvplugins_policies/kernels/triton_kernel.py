@@ -1,10 +1,13 @@
 """Decode attention in Triton: the first of its two kernels. Import it only where triton is installed.
 
-A program takes one row of the batch, one stored head, some query rows, and a *split*: an even share of either the
-sealed or the exact tokens, wherever the segments end. It leaves a running softmax, and `triton_merge` joins those.
+A *program* is one instance of a kernel. Each takes one row of the batch, one stored head, some *query rows* (one query
+of one query head each), and a *split*: an even share of either the sealed or the exact tokens, wherever the segments
+end. It goes through those a *tile* at a time. It leaves a running softmax, and `triton_merge` joins those.
 
     on the host      triton_variant (what is compiled), triton_launch, triton_runs, triton_bases, triton_trial
     in a program     triton_memory, triton_softmax, and the loops: triton_exact, triton_packed, triton_transformed
+
+Arguments in capitals are fixed when compiling. `KIND` and `TILING` are the `Kind` and `Tiling` of `triton_variant`.
 """
 
 from typing import Any, NamedTuple
@@ -90,6 +93,7 @@ def _leave(
     running: Running, result: tl.tensor, is_row: tl.tensor, IS_PACKED: tl.constexpr, KIND: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write a split's running softmax to its place in `Call.partial`."""
     channel, output = tl.arange(0, TILING.value_width)[:, None], running.output
     if IS_PACKED:
         output *= 1 / shrinkage(TILING.products)
@@ -106,7 +110,7 @@ def attend_split(
     first_columns: tl.tuple, first: tl.tuple, bases: Bases, scale: tl.tensor, softcap: tl.tensor,
     KIND: tl.constexpr, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`blocks` and `tail` are runs, and the next are spans; see `triton_runs`. The grid is `[programs, splits]`.
+    """`blocks` and `tail` are runs, and `query` to `first` are spans; see `triton_runs`. Grid: `[programs, splits]`.
 
     Programs that read the same tokens are neighbours, so that all but one find them in the L2 cache.
     """

@@ -77,7 +77,7 @@ def start(launch: Launch, device: torch.device, stream: int) -> None:
 
 
 def compile_for(launch: Launch, target: Any) -> Any:
-    """Only the constants and the nesting of the arguments matter, and the kind decides both."""
+    """The code depends only on the constants and on how the arguments nest, so it serves all launches of a `Kind`."""
     names = launch.kernel.arg_names
     constants = dict(zip(names[len(launch.arguments) :], launch.constants))
     signature = dict(zip(names, map(_type_of, launch.arguments))) | dict.fromkeys(constants, "constexpr")
@@ -156,6 +156,8 @@ def prepare(call: kvplugins.Attention, packing: Packing | Transform | None, kind
 
 
 class _Stored(NamedTuple):
+    """A call's stored tokens: the address of the table of segments, and the runs of joined blocks and of the tail."""
+
     table: int
     sealed_segments: int
     sealed_tokens: int
@@ -186,7 +188,7 @@ def _stored(call: kvplugins.Attention, form: Form, kind: Kind, stream: int, aliv
 
 
 def _splits(stored: _Stored, wanted: int) -> tuple[int, int]:
-    """Of the sealed and of the exact tokens: about `wanted` in all, and at least one for the exact tokens."""
+    """How many splits the sealed tokens get, and the exact ones: about `wanted` in all, and the exact at least one."""
     sealed, exact = stored.sealed_tokens, stored.exact_tokens
     tokens = max((sealed + exact) // wanted, MIN_TOKENS_PER_SPLIT)
     exact_splits = min(max(exact // tokens, 1), MAX_SPLITS)
@@ -212,6 +214,7 @@ def _rows(x: Tensor, shape: tuple[int, ...], what: str, alive: list[Any]) -> tup
 
 
 def _filled(call: kvplugins.Attention, alive: list[Any]) -> int:
+    """The address of `call.filled`, or 0 without it."""
     if call.filled is None:
         return 0
     if call.filled.shape != (2,) or call.filled.dtype != torch.int64 or call.segments:

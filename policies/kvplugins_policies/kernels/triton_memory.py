@@ -72,7 +72,7 @@ def address_in(span: tl.tuple, row: tl.tensor, head: tl.tensor, entry: tl.tensor
 
 @triton.jit
 def entries_in(span: tl.tuple, place: Place, DTYPE: tl.constexpr, NUMBERS: tl.constexpr) -> Entries:
-    """Each entry has `NUMBERS`. The compiler is told of the alignment that `triton_runs.span` has seen to."""
+    """`NUMBERS` is the size of an entry. The compiler is told of the alignment that `triton_runs.span` guarantees."""
     SIZE: tl.constexpr = size_of(DTYPE)
     ALIGNMENT: tl.constexpr = min(_largest_power_of_two_in(NUMBERS * SIZE), _VECTOR_BYTES)
     pointer = tl.multiple_of(pointer_to(address_in(span, place.row, place.head, place.entry), DTYPE), ALIGNMENT)
@@ -113,7 +113,10 @@ def _field_of_head(run: Run, head: tl.tensor, INDEX: tl.constexpr, HEADS: tl.con
 def locate(
     run: Run, batch: tl.tensor, head: tl.tensor, heads: tl.tensor, low: tl.tensor, high: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tuple:
-    """The `Place` of a row and head, and what is stored of the run's tokens `low` to `high`. An entry has `GROUP`."""
+    """The `Place` of a row and head, and the run's tokens `low` to `high`, cut down to those that are stored.
+
+    An entry has `GROUP` tokens.
+    """
     rows, starts = field(run, _ROWS), field(run, _STARTS)
     row = tl.where(rows != 0, tl.load(run.table + rows + batch, rows != 0, other=0), batch)
     entry = tl.load(pointer_to(starts, "int64") + row * heads + head, starts != 0, other=0)

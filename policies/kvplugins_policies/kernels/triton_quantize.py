@@ -1,4 +1,4 @@
-"""`reference.quantize` as one Triton kernel. That explains the steps. Import it only where triton is installed.
+"""`reference.quantize` as one Triton kernel. The steps are explained there. Import this only where triton is installed.
 
 A program takes one group of lanes, at some depths of one block. It reads the input where it lies.
 """
@@ -75,7 +75,7 @@ def quantize_groups(
     TILE_DEPTH: tl.constexpr,
     TILE_LANES: tl.constexpr,
 ) -> None:
-    """The strides of `x` come in `UNIT`s of elements. One over 1 tells the compiler that loads can be wide."""
+    """The strides of `x` count `UNIT` elements each. A `UNIT` above 1 tells the compiler that loads can be wide."""
     GROUPS: tl.constexpr = (LANES + GROUP - 1) // GROUP
     TILES: tl.constexpr = (DEPTH + TILE_DEPTH - 1) // TILE_DEPTH
     PER_BYTE: tl.constexpr = 8 // BITS

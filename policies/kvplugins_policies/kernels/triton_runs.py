@@ -1,11 +1,11 @@
 """Describes a call's stored tokens to the Triton kernel, as lists of integers.
 
 A *run* is a segment, the joined blocks or the tail. It is described by the fields below, and then by a *span* for each
-of its tensors: an address, and the strides in bytes from row to row, head to head and entry to entry.
+of its tensors: an address, and the strides in bytes from row to row, head to head and entry to entry. The tensors are:
 
     exact tokens         keys, values
     packed blocks        key codes, value codes, key scales, value scales
-    transformed blocks   key header, value header, runs, and then key codes and value codes for each head
+    transformed blocks   key header, value header, the keys' "runs" of positions, and each head's key and value codes
 
 The joined blocks and the tail travel as arguments of the launch, so a CUDA graph can hold them. Segments are in a
 table on the device, `[fields, segments]`, which is uploaded once for a list of segments.
@@ -40,7 +40,7 @@ NO_SPAN = (0,) * SPAN_LENGTH
 
 
 def span(x: Tensor, alive: list[Tensor]) -> tuple[int, int, int, int]:
-    """Of `[rows, heads, entries, ...]`. If the kernel cannot read it where it lies, `alive` gets a copy.
+    """The span of `[rows, heads, entries, ...]`. If the kernel cannot read it where it lies, `alive` gets a copy.
 
     The kernel takes each entry to be dense, and as well aligned as it would be in a tensor of its own.
     """
@@ -102,7 +102,7 @@ _known: WeakKeyDictionary[kvplugins.Segment, Table] = WeakKeyDictionary()
 
 
 def table_of(segments: Sequence[kvplugins.Segment], form: Form, device: torch.device, stream: int) -> Table:
-    """It is kept while the last segment lives. Forks that share that one nearly always share the others."""
+    """The table on the device. It is kept with the last segment: forks that share that nearly always share the rest."""
     table = _known.get(segments[-1])
     if table is None or table.stream != stream or table.form != form or table.segments != [*map(ref, segments)]:
         table = _known[segments[-1]] = _uploaded(segments, form, device, stream)

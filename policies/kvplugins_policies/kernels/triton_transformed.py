@@ -40,7 +40,10 @@ def _relative_dtype(products: str) -> str:
 
 @triton.jit
 def _latest_widths(earlier: tl.tensor, later: tl.tensor) -> tl.tensor:
-    """Each is the last three widths other than 0 of some coordinates, as octal digits. This gives those of both."""
+    """The step of a scan. Each argument has the last three nonzero widths of some coordinates, as octal digits.
+
+    The result has those of all these coordinates together.
+    """
     shift = tl.where(later == 0, 0, tl.where(later < 8, 3, tl.where(later < 64, 6, 9)))
     return (earlier << shift | later) & 0o777
 
@@ -78,7 +81,7 @@ def _coordinates(
     headers: Entries, codes: Entries, byte_count: tl.tensor, start: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
     KIND: tl.constexpr, TILING: tl.constexpr,
 ) -> Coordinates:  # fmt: skip
-    """Of the tile from token `start` on, which lies in one block."""
+    """Decode the coordinates of the tile from token `start` on, which lies in one block."""
     block, coordinate = start // KIND.group, tl.arange(0, WIDTH)
     header = headers.pointer + block * headers.stride
     fields = tl.load(header + coordinate, coordinate < DIM, other=_LOWEST_NOTCH << 9).to(tl.int32)
@@ -137,7 +140,7 @@ def _products(
     keys: Coordinates, runs: Entries, start: tl.tensor, rows: Rows, bases: Bases, head: tl.tensor, KIND: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of a tile's keys and the query, `[tokens, rows]`."""
+    """The products of a tile's keys and the query, `[tokens, rows]`."""
     PAIRS: tl.constexpr = max(TILING.key_width // 2, TILING.pairs)
     DTYPE: tl.constexpr = dtype_of(TILING.products)
     if KIND.runs:

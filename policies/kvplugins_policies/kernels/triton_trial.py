@@ -21,7 +21,7 @@ _LAYER = kvplugins.Layer(index=0, count=1, kind="full_attention", parts=("kv",))
 
 
 class Trial:
-    """The same tokens on any device. It leaves the global random state alone."""
+    """Makes calls of one kind, with the same tokens on any device. It leaves the global random state alone."""
 
     def __init__(self, kind: Kind, device: torch.device) -> None:
         self._kind, self._device = kind, device

@@ -19,7 +19,7 @@ NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", t
 DTYPES = {name: dtype for dtype, name in NAMES.items()}
 WARPS = 4
 THIRD_OF_REGISTERS = 168
-"""With no more for each thread, three programs share a multiprocessor."""
+"""If each thread takes at most so many registers, three programs share a multiprocessor."""
 _TILE_BYTES = 16384
 _SMALLEST_PRODUCT = 16  # the shortest sum that tensor cores take
 _FEWEST_ROWS = 8  # the narrowest matrix that they take

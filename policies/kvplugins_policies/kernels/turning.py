@@ -1,11 +1,14 @@
-"""How `calibrated` turns keys by their positions.
+"""How `calibrated` turns keys by their positions, as the model's rotary embedding does.
 
-An angle is a 32-bit phase, in which a whole turn overflows. So every kernel finds the same one, where a float32 product
-would lose digits as positions grow.
+It encodes keys with that rotation undone, since only then do they vary along the same directions at every position.
 
-Slow pairs turn by less than half a radian from the middle of a block to its ends. If its positions are consecutive,
-all its keys have those turned by the middle's, and the little that is left is encoded with them. That costs almost
-nothing, and a kernel can turn the query instead of rebuilding these channels.
+An angle is a 32-bit *phase*, in which a whole turn overflows. So every kernel finds the same one, where a float32
+product would lose digits as positions grow.
+
+Channels turn in pairs. *Slow* pairs turn by less than half a radian from the middle of a block to its ends. If a
+block's positions are consecutive, the slow pairs of all its keys are turned by the middle position, and the little
+rotation that is left is encoded with them. That costs almost nothing, and a kernel can turn the query instead of
+rebuilding these channels.
 """
 
 import math
@@ -34,8 +37,9 @@ class Turning:
     def turned(self, x: Tensor, positions: Tensor, slow_positions: Tensor) -> Tensor:
         """`[..., dim, tokens]`, turned on by `[..., tokens]`. The slow pairs have positions of their own."""
         turned = x.clone(memory_format=torch.contiguous_format)
-        for pairs, own in ((slice(self.fast_pairs), positions), (slice(self.fast_pairs, None), slow_positions)):
-            cos, sin = _cos_and_sin(self.rates[pairs], own)
+        fast, slow = slice(self.fast_pairs), slice(self.fast_pairs, None)
+        for pairs, own_positions in ((fast, positions), (slow, slow_positions)):
+            cos, sin = _cos_and_sin(self.rates[pairs], own_positions)
             firsts, seconds = self.channels[pairs].unbind(1)
             first, second = turned.index_select(-2, firsts), turned.index_select(-2, seconds)
             turned.index_copy_(-2, firsts, (first * cos).addcmul_(second, sin, value=-1))
@@ -59,7 +63,8 @@ class Turning:
         columns = [(0, 0, 0, 0)] * (max(map(max, pairs)) + 1)
         for rank, ((first, second), rate) in enumerate(zip(pairs, self.rates.tolist())):
             is_fast = int(rank < self.fast_pairs)
-            columns[first], columns[second] = (second, -1, rate, is_fast), (first, 1, rate, is_fast)
+            columns[first] = (second, -1, rate, is_fast)
+            columns[second] = (first, 1, rate, is_fast)
         return torch.tensor(list(zip(*columns)), dtype=torch.int32, device=self.rates.device)
 
 
@@ -73,10 +78,15 @@ def _cos_and_sin(rates: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
 @lru_cache(maxsize=64)
 def turning_of(rotation: kvplugins.Rotation | None, device: torch.device) -> Turning | None:
     """None if nothing is known to turn. The rotation's scale stays in the keys."""
-    if rotation is None or not (pairs := len(frequencies := rotation.frequencies)):
+    if rotation is None or not rotation.frequencies:
         return None
+    frequencies = rotation.frequencies
+    pairs = len(frequencies)
     order = sorted(range(pairs), key=lambda pair: -abs(frequencies[pair]))
-    channels = [(2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pairs + pair) for pair in order]
+    if rotation.interleaved:
+        channels = [(2 * pair, 2 * pair + 1) for pair in order]
+    else:
+        channels = [(pair, pairs + pair) for pair in order]
     rates = [round(frequencies[pair] / (2 * math.pi) * TURN) % TURN for pair in order]
     fast = sum(abs(frequency) > _SLOW for frequency in frequencies)
     with torch.inference_mode(False):
