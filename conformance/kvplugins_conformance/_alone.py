@@ -20,6 +20,8 @@ _BY_TOKEN = ("keys", "values", "queries", "truth", "held")
 
 
 class Offer(NamedTuple):
+    """What a score says of a row alone. `_choices` holds the tokens that the host has kept against it."""
+
     scores: Tensor
     """`[heads, tokens]`: infinity for the window and the sinks, and minus infinity for tokens that are gone."""
     counts: list[int]
@@ -37,7 +39,9 @@ class Row:
     truth: Tensor
     """float32 keys and values side by side, as they came or as `rewrite` made them."""
     held: Tensor
+    """Boolean `[heads, tokens]`."""
     observed: int = 0
+    """The tokens that the score has observed."""
     summed_attention: Tensor | None = None
     state: Mapping[str, Tensor] = field(default_factory=dict)
     row_state: Mapping[str, Tensor] = field(default_factory=dict)
@@ -63,30 +67,37 @@ class Scoring:
 
     def __init__(self, plan: Any, row: Row, end: int, count: int, since_prompt: int, device: torch.device) -> None:
         self._score: kvplugins.Score = plan.retention
-        self._layer, self._device = plan.layer, device
-        self._end, self._count, self._since_prompt = end, count, since_prompt
-        self.row = row
+        self._layer = plan.layer
+        self._device = device
+        self._end = end
+        self._count = count
+        self._since_prompt = since_prompt
+        self._row = row
         self._held = row.held[:, :end]
         # A view has the held tokens of each head on the right. Evicted ones fill its other columns, as zeros.
-        self._columns = self._held.byte().argsort(dim=1, stable=True)[:, -int(self._held.sum(1).max()) :]
+        most_held = int(self._held.sum(1).max())
+        self._columns = self._held.byte().argsort(dim=1, stable=True)[:, -most_held:]
+        """`[heads, columns]`: the position that each column of a view shows."""
         self._is_real = self._held.gather(1, self._columns)
         self._heads = torch.arange(len(self._held)).unsqueeze(1)
 
     def observe(self) -> None:
-        row = self.row
+        row = self._row
         if not observes(self._score):
             return
         if "summed_attention" in self._score.needs:
             before = 0 if row.summed_attention is None else self._lengthened(row.summed_attention)
             row.summed_attention = before + self._attention_from(row.observed)
-        view = self._view(row.observed if sees_queries(self._score) else None)
+        view = self._view(first_query=row.observed if sees_queries(self._score) else None)
         self._take_state("observe", self._score.observe(replace(view, new=self._end - row.observed)))
         row.observed = self._end
 
     def offer(self) -> Offer | None:
         """None if the row is too short to lose any token."""
         score, heads = self._score, len(self._held)
-        if self._end <= (least_count(score) if overrides(score, "head_counts") else self._count):
+        has_own_counts = overrides(score, "head_counts")
+        fewest_kept = least_count(score) if has_own_counts else self._count
+        if self._end <= fewest_kept:
             return None
         given = score.score(self._latest_view()).float().cpu().expand(1, *self._columns.shape)
         positions = torch.arange(self._end)
@@ -94,36 +105,41 @@ class Scoring:
         scores = self._by_position(given).clamp(-1e30, 1e30).masked_fill(must_stay, torch.inf)
         scores = scores.masked_fill(~self._held, -torch.inf)
         expect(not scores.isnan().any(), "the scores of real tokens", "numbers", "NaN")
-        if not overrides(score, "head_counts"):
+        if not has_own_counts:
             return Offer(scores, [self._count] * heads)
-        counts = score.head_counts(
-            self._latest_view(), scores[self._heads, self._columns].unsqueeze(0).to(self._device)
-        )
+        shown_scores = scores[self._heads, self._columns].unsqueeze(0).to(self._device)
+        counts = score.head_counts(self._latest_view(), shown_scores)
         return Offer(scores, counts.clamp_min(least_count(score)).expand(1, heads, 1).flatten().tolist())
 
     def keep(self, stays: Tensor) -> None:
         """`stays` is a boolean `[heads, end]`."""
-        row, end = self.row, self._end
+        row, end = self._row, self._end
         if overrides(self._score, "rewrite"):
             view = self._score.rewrite(self._latest_view(), self._shown(stays))
             self._take_state("rewrite", view)
-            keys, values = self._by_position(view.keys).to(row.keys), self._by_position(view.values).to(row.values)
-            row.truth = torch.cat([torch.cat([keys.float(), values.float()], 2), row.truth[:, end:]], 1)
+            keys = self._by_position(view.keys).to(row.keys)
+            values = self._by_position(view.values).to(row.values)
+            rewritten = torch.cat([keys.float(), values.float()], 2)
+            row.truth = torch.cat([rewritten, row.truth[:, end:]], 1)
         row.held = torch.cat([stays, row.held[:, end:]], 1)
 
     def _attention_from(self, start: int) -> Tensor:
         """`[heads, end]`: what the queries from `start` on give each token, averaged over a head's query heads."""
-        queries = self.row.queries[:, start : self._end].float().unflatten(0, (len(self._held), -1))
-        keys = self.row.keys[:, None, : self._end].float()
+        queries = self._row.queries[:, start : self._end].float().unflatten(0, (len(self._held), -1))
+        keys = self._row.keys[:, None, : self._end].float()
         is_future = torch.arange(self._end) > torch.arange(start, self._end).unsqueeze(1)
-        logits = (queries * scale_of(keys) @ keys.mT).masked_fill_(is_future | ~self._held[:, None, None], -torch.inf)
+        is_hidden = is_future | ~self._held[:, None, None]
+        logits = ((queries * scale_of(keys)) @ keys.mT).masked_fill_(is_hidden, -torch.inf)
         return logits.softmax(3).sum(2).mean(1)
 
     def _latest_view(self) -> kvplugins.View:
-        return self._view(max(self._end - self._score.window, 0) if "queries" in self._score.needs else None)
+        """With the queries of the score's window, if it needs any."""
+        if "queries" not in self._score.needs:
+            return self._view(first_query=None)
+        return self._view(first_query=max(self._end - self._score.window, 0))
 
     def _view(self, first_query: int | None) -> kvplugins.View:
-        row, device = self.row, self._device
+        row, device = self._row, self._device
         view = kvplugins.View(
             keys=self._shown(row.keys),
             values=self._shown(row.values),
@@ -145,9 +161,9 @@ class Scoring:
         )
 
     def _take_state(self, method: str, view: kvplugins.View) -> None:
-        self.row.state = {name: self._by_position(x) for name, x in view.state.items()}
-        self.row.row_state = {name: x.clone() for name, x in view.row_state.items()}
-        of_real_tokens = {name: x[self._held] for name, x in self.row.state.items()}
+        self._row.state = {name: self._by_position(x) for name, x in view.state.items()}
+        self._row.row_state = {name: x.clone() for name, x in view.row_state.items()}
+        of_real_tokens = {name: x[self._held] for name, x in self._row.state.items()}
         for name, x in (*of_real_tokens.items(), *view.row_state.items()):
             expect(not x.isnan().any(), f"the state {name!r} after {method}", "numbers", "NaN")
 
@@ -158,6 +174,7 @@ class Scoring:
         return torch.cat([x, x.new_zeros(len(x), self._end - x.shape[1], *x.shape[2:])], 1)
 
     def _shown(self, x: Tensor) -> Tensor:
+        """From `[heads, positions, ...]` to a view's `[1, heads, columns, ...]`."""
         shown = self._lengthened(x)[self._heads, self._columns]
         shown[~self._is_real] = 0
         return shown.unsqueeze(0).to(self._device)

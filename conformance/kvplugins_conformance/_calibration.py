@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,15 @@ import kvplugins
 
 _TOKENS = 512
 _numbers = itertools.count()
-_made: dict[tuple[int, frozenset[type]], tuple[Any, Path]] = {}
+
+
+class _Made(NamedTuple):
+    model: Any
+    """It is held so that no other gets its id."""
+    file: Path
+
+
+_made: dict[tuple[int, frozenset[type]], _Made] = {}  # by the id of a model or config, and the policies' classes
 
 
 @cache
@@ -25,7 +33,7 @@ def _folder() -> Path:
 
 
 def calibrated(model: Any, spec: str) -> Path:
-    """A new file. A config is measured on noise, which is what the oracle's tokens are, and a model on random ids."""
+    """Calibrate into a new file. A config is measured on noise, like the oracle's tokens, and a model on random ids."""
     text = None
     if isinstance(model, torch.nn.Module):
         text = torch.randint(3, 12, (_TOKENS,), generator=torch.Generator().manual_seed(1), device="cpu")
@@ -38,6 +46,7 @@ def options_for(model: Any, spec: str) -> dict[str, Any]:
     policies = frozenset(kvplugins.plan(getattr(model, "config", model), spec).calibrations)
     if not policies:
         return {}
-    if (id(model), policies) not in _made:
-        _made[id(model), policies] = model, calibrated(model, spec)  # the model stays, so that its id does
-    return {"calibration": str(_made[id(model), policies][1])}
+    key = id(model), policies
+    if key not in _made:
+        _made[key] = _Made(model, calibrated(model, spec))
+    return {"calibration": str(_made[key].file)}

@@ -8,26 +8,47 @@ from unittest import SkipTest
 import kvplugins
 
 from . import (
-    _checks,
+    _batch_checks,
     _codec_checks,
     _declaration_checks,
+    _direct_part_checks,
+    _error_checks,
     _generation,
+    _history_checks,
+    _input_checks,
+    _layer_checks,
     _lifetime_checks,
     _part_checks,
-    _random,
+    _random_checks,
     _real_checks,
     _score_checks,
     _selection_checks,
-    _starts,
+    _size_checks,
     _state_checks,
 )
 from ._real import RealSubject
 from ._subject import Failure, Subject, explain
 
-CHECKS = _checks.CHECKS | _codec_checks.CHECKS | _starts.CHECKS | _part_checks.CHECKS | _state_checks.CHECKS
-CHECKS |= _score_checks.CHECKS | _selection_checks.CHECKS | _lifetime_checks.CHECKS | _random.CHECKS
-CHECKS |= _declaration_checks.CHECKS | _generation.CHECKS
+CHECKS = {
+    **_history_checks.CHECKS,
+    **_size_checks.CHECKS,
+    **_batch_checks.CHECKS,
+    **_input_checks.CHECKS,
+    **_error_checks.CHECKS,
+    **_state_checks.CHECKS,
+    **_layer_checks.CHECKS,
+    **_codec_checks.CHECKS,
+    **_part_checks.CHECKS,
+    **_direct_part_checks.CHECKS,
+    **_score_checks.CHECKS,
+    **_selection_checks.CHECKS,
+    **_lifetime_checks.CHECKS,
+    **_random_checks.CHECKS,
+    **_declaration_checks.CHECKS,
+    **_generation.CHECKS,
+}
 MODEL_CHECKS = _real_checks.CHECKS
+"""Those that need a loaded model."""
 
 
 @dataclass
@@ -79,8 +100,9 @@ class Case:
 
     def run(self) -> None:
         """Raise an `AssertionError` if the check fails. A skip is a `unittest.SkipTest`, which pytest knows."""
+        subjects = _Subjects(self.spec, self.device) if self._subjects is None else self._subjects
         try:
-            (self._subjects or _Subjects(self.spec, self.device)).run(self.check)
+            subjects.run(self.check)
         except (Failure, SkipTest):
             raise
         except Exception as error:
@@ -107,13 +129,23 @@ def _with_examples(spec: str) -> list[str]:
     """`spec` once for each example of the policies that it names without options."""
     if not isinstance(spec, str):
         raise kvplugins.KVPluginsError(f"cases takes specs, such as the name of an installed policy, not {spec!r}.")
-    policies = kvplugins.installed_policies()
-    choices = []
-    for term in spec.removeprefix("plugin:").split("+"):
-        examples = policies[term.strip()].examples if term.strip() in policies else ()
-        options = [", ".join(f"{name}={value!r}" for name, value in example.items()) for example in examples]
-        choices.append([f"{term.strip()}({text})" if text else term for text in options] or [term])
-    return ["+".join(terms[index % len(terms)] for terms in choices) for index in range(max(map(len, choices)))]
+    by_term = [_examples_of(term) for term in spec.removeprefix("plugin:").split("+")]
+    # Not every combination: the first examples of all terms go together, then the second. Shorter lists start again.
+    count = max(map(len, by_term))
+    return ["+".join(examples[index % len(examples)] for examples in by_term) for index in range(count)]
+
+
+def _examples_of(term: str) -> list[str]:
+    """For a policy's bare name, a term for each of its examples. Any other term stands for itself."""
+    name = term.strip()
+    policy = kvplugins.installed_policies().get(name)
+    if policy is None or not policy.examples:
+        return [term]
+    terms = []
+    for example in policy.examples:
+        options = ", ".join(f"{option}={value!r}" for option, value in example.items())
+        terms.append(f"{name}({options})" if options else term)
+    return terms
 
 
 def cases(*specs: str, device: str = "cpu", model: Any = None) -> list[Case]:
@@ -129,10 +161,13 @@ def cases(*specs: str, device: str = "cpu", model: Any = None) -> list[Case]:
             f"model must be a loaded model that generates, not {type(model).__name__}. Use from_pretrained."
         )
     checks = [*CHECKS] if model is None else [*CHECKS, *MODEL_CHECKS]
+    names = specs if specs else kvplugins.installed_policies()
     found = []
-    for spec in (full for name in specs or kvplugins.installed_policies() for full in _with_examples(name)):
-        subjects = _Subjects(spec, device, model)
-        if specs:
-            (subjects.made_up if model is None else subjects.real).check_usable()
-        found += [Case(spec, check, device, subjects) for check in checks]
+    for name in names:
+        for spec in _with_examples(name):
+            subjects = _Subjects(spec, device, model)
+            if specs:
+                subject = subjects.made_up if model is None else subjects.real
+                subject.check_usable()
+            found += [Case(spec, check, device, subjects) for check in checks]
     return found

@@ -10,8 +10,11 @@ from torch import Tensor
 
 import kvplugins
 
+from ._register import Checks
 from ._subject import Subject
 from ._verdicts import expect, expect_equal
+
+CHECKS = Checks()
 
 _MODEL_WINDOWS = (37, 512)
 _WINDOW_OPTION = re.compile(r"\bwindow\s*=\s*(\d+)")
@@ -19,9 +22,12 @@ _COUNTS_CURRENT = "a window that counts the current token, as Window's size does
 
 
 def _windows(layers: Any) -> list[kvplugins.Window]:
-    return [x.retention for x in layers if isinstance(x.retention, kvplugins.Window) and x.retention.size]
+    """The windows of those planned layers that have one with a size."""
+    retentions = [layer.retention for layer in layers]
+    return [retention for retention in retentions if isinstance(retention, kvplugins.Window) and retention.size]
 
 
+@CHECKS.add("window.size")
 def _window_size(subject: Subject) -> None:
     """A window is not one token short of the model's own, whatever that is, nor of the spec's option `window`."""
     if not _windows(layer for kind in subject.kinds() for layer in subject.layers(kind)):
@@ -32,15 +38,17 @@ def _window_size(subject: Subject) -> None:
         short = [kvplugins.Window(size - 1) for size in _MODEL_WINDOWS]
         expect(kept != short, f"on models whose windows are {_MODEL_WINDOWS}", _COUNTS_CURRENT, kept)
     windows = _windows([*subject.layers("full"), *subject.layers("deep")])
-    if windows and (option := _WINDOW_OPTION.search(subject.spec)):
+    option = _WINDOW_OPTION.search(subject.spec)
+    if windows and option:
         widest = max(windows, key=lambda window: window.size or 0)
         is_short = widest.size == int(option[1]) - 1 and widest.sinks != 1  # a window may count its sinks
         expect(not is_short, f"under {option[0]}", _COUNTS_CURRENT, widest)
 
 
 def _is_in_a_file(x: Tensor) -> bool | None:
-    """None where the system does not tell."""
-    if not (maps := Path("/proc/self/maps")).exists():
+    """Whether the memory of `x` is a mapped file. None where the system does not tell."""
+    maps = Path("/proc/self/maps")
+    if not maps.exists():
         return None
     for line in maps.read_text(errors="replace").splitlines():
         span, _, _, _, inode = line.split()[:5]
@@ -50,6 +58,7 @@ def _is_in_a_file(x: Tensor) -> bool | None:
     return False
 
 
+@CHECKS.add("placement.allocate")
 def _placement_allocate(subject: Subject) -> None:
     """Each tensor is as asked for, has memory of its own, and lies in a file if the placement says `on_disk`."""
     layers = [layer for kind in subject.kinds() for layer in subject.layers(kind)]
@@ -70,6 +79,3 @@ def _placement_allocate(subject: Subject) -> None:
                 expect(
                     _is_in_a_file(tensors[0]) is not False, f"a tensor of {shape} on_disk", "a mapped file", "memory"
                 )
-
-
-CHECKS = {"window.size": _window_size, "placement.allocate": _placement_allocate}

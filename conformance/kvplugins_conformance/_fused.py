@@ -33,6 +33,7 @@ def has_attend(layer: Any) -> bool:
 
 
 def _owner(codec: kvplugins.Codec, *methods: str) -> Any:
+    """The most derived of the codec's classes that defines any of these methods."""
     return next(cls for cls in type(codec).__mro__ if vars(cls).keys() & methods)
 
 
@@ -56,11 +57,13 @@ def _tensors(attention: kvplugins.Attention) -> Iterator[tuple[str, Tensor]]:
 @contextmanager
 def calls_of_attend(codec: kvplugins.Codec) -> Iterator[list[Call]]:
     """Note the calls of all codecs that share this one's `attend`. None may write to what it is given."""
-    owner, calls = _owner(codec, "attend"), []
+    calls: list[Call] = []
+    owner = _owner(codec, "attend")
     attend = owner.attend
 
     def noting(codec: kvplugins.Codec, attention: kvplugins.Attention) -> Any:
-        as_given, before = replace(attention), [(name, x, x.clone()) for name, x in _tensors(attention)]
+        as_given = replace(attention)  # a copy, since the codec may set its fields
+        before = [(name, x, x.clone()) for name, x in _tensors(attention)]
         output = attend(codec, attention)
         for name, x, copy in before:
             is_same = x.equal(copy) or ((x == copy) | (x.isnan() & copy.isnan())).all()
@@ -84,18 +87,10 @@ def check_attention(
     if not has_attend(layer):
         return []
     keys, values = (x.clone() for x in answer.kv)
-    generator = torch.Generator().manual_seed(answer.span[0])
-    shape = (len(keys), form.query_heads, answer.inputs[0].shape[2], form.key_dim)
-    query = torch.randn(shape, generator=generator) * min((32 / form.key_dim) ** 0.5, 1)  # as models scale their scores
-    if form.activations:
-        query, size = query / float(form.activations.keys.float().std()), float(form.activations.values.abs().max())
-    else:
-        query, size = query / loudest, loudest
-    query = query.to(keys)
-    tolerance = size * (1e-3 if keys.dtype == torch.float32 else 8e-2)
-    if layer.tolerance and keys.dtype == torch.float32:  # each channel adds the rounding of 16 bits
-        tolerance *= max(form.key_dim / 32, 1) ** 0.5
-        tolerance *= max(form.key_dim / 128, 1) ** 0.5  # a wide sum fits 32 bits only if its terms get fewer
+    length, _ = answer.span
+    generator = torch.Generator().manual_seed(length)
+    query = _query(answer, form, loudest, generator).to(keys)
+    tolerance = _tolerance(layer, keys.dtype, form, loudest)
     masks = _masks(answer, mask, real_columns, query, generator)
     requests = {name: (given, _SCALE) for name, given in masks.items()}
     if keys.dtype == torch.float32:
@@ -110,28 +105,55 @@ def check_attention(
             growth = scale / _SCALE if layer.tolerance else 1
             expect_close(f"attention with {name}", truth.nan_to_num(), found, tolerance * growth)
     answered = [call.is_answered for call in calls]
-    is_reordered = any(part.compileable and part.part == "kv" for part in layer.parts)  # its columns, in rings
-    if calls and not is_reordered:
-        # The host asks no more in a step once the codec has declined, but a model may begin with any of these.
-        extras = _with_all_it_understands(understood(layer), query, generator)
-        asked: dict[str, dict[str, Any]] = (
-            {} if all(answered) else {name: {"mask": given} for name, given in masks.items()}
-        )
-        asked |= {name: {"mask": masks["a mask of biases"], **fields} for name, fields in extras.items()}
-        for name, fields in asked.items():
-            attention = replace(calls[0].attention, **fields)
-            truth = _plain_attention(attention, keys, values)
-            output = calls[0].codec.attend(attention)
-            answered.append(output is not None)
-            if output is not None:
-                expect_close(f"attention with {name}", truth, output, tolerance)
+    # A fixed-shape part stores its columns in rings, so the codec's calls have them in another order than `keys`.
+    is_reordered = any(part.compileable and part.part == "kv" for part in layer.parts)
+    if not calls or is_reordered:
+        return answered
+
+    # Call the codec directly, with the first call's tokens and other fields.
+    variations: dict[str, dict[str, Any]] = {}
+    if not all(answered):  # the host asks no more in a step once the codec has declined, but any mask may come first
+        for name, given in masks.items():
+            variations[name] = {"mask": given}
+    for name, fields in _optional_fields(understood(layer), query, generator).items():
+        variations[name] = {"mask": masks["a mask of biases"], **fields}
+    for name, fields in variations.items():
+        attention = replace(calls[0].attention, **fields)
+        truth = _plain_attention(attention, keys, values)
+        output = calls[0].codec.attend(attention)
+        answered.append(output is not None)
+        if output is not None:
+            expect_close(f"attention with {name}", truth, output, tolerance)
     return answered
+
+
+def _query(answer: Answer, form: Format, loudest: float, generator: torch.Generator) -> Tensor:
+    """A random query for each new token, small enough that its scores are of a usual size."""
+    batch, _, new_tokens, _ = answer.inputs[0].shape
+    query = torch.randn(batch, form.query_heads, new_tokens, form.key_dim, generator=generator)
+    query *= min((32 / form.key_dim) ** 0.5, 1)  # as models scale their scores
+    key_size = float(form.activations.keys.float().std()) if form.activations else loudest
+    return query / key_size
+
+
+def _tolerance(layer: Any, dtype: torch.dtype, form: Format, loudest: float) -> float:
+    """How far any number of the output may be off."""
+    value_size = float(form.activations.values.abs().max()) if form.activations else loudest
+    if dtype != torch.float32:
+        return value_size * 8e-2
+    tolerance = value_size * 1e-3
+    if layer.tolerance:  # a lossy codec may multiply in 16 bits
+        tolerance *= max(form.key_dim / 32, 1) ** 0.5  # each channel adds its rounding
+        tolerance *= max(form.key_dim / 128, 1) ** 0.5  # a wide sum fits 32 bits only if its terms get fewer
+    return tolerance
 
 
 def _masks(
     answer: Answer, mask: Tensor, real_columns: Tensor | None, query: Tensor, generator: torch.Generator
 ) -> dict[str, Tensor | None]:
-    (length, offset), (_, heads, queries, _) = answer.span, query.shape
+    """Each kind of mask that a model may give, by its description. `mask` is `[batch, tokens]`, False for padding."""
+    length, offset = answer.span
+    _, heads, queries, _ = query.shape
     columns = torch.arange(offset, offset + length)
     causal = columns <= torch.arange(mask.shape[1] - queries, mask.shape[1]).unsqueeze(1)
     if real_columns is None:
@@ -149,17 +171,23 @@ def _masks(
         "a query that sees nothing": blind,
     }
     on_device: dict[str, Tensor | None] = {name: x.to(query.device) for name, x in masks.items()}
-    if (mask if real_columns is None else real_columns).all():
+    is_real = mask if real_columns is None else real_columns
+    if is_real.all():
         on_device["no mask"] = None
     return on_device
 
 
-def _with_all_it_understands(names: set[str], query: Tensor, generator: torch.Generator) -> dict[str, dict[str, Any]]:
-    """Fields of `Attention` that only some models set: each alone, and both."""
+def _optional_fields(names: set[str], query: Tensor, generator: torch.Generator) -> dict[str, dict[str, Any]]:
+    """Those fields of `Attention` in `names` that only some models set: each alone, and both together."""
     sink_logits = (4 + 2 * torch.randn(1, query.shape[1], 1, generator=generator)).to(query)
-    fields = {name: x for name, x in (("softcap", _SOFTCAP), ("sink_logits", sink_logits)) if name in names}
-    alone = {name: {name: x} for name, x in fields.items()}
-    return alone | {" and ".join(fields): fields} if fields else {}
+    variations: dict[str, dict[str, Any]] = {}
+    if "softcap" in names:
+        variations["softcap"] = {"softcap": _SOFTCAP}
+    if "sink_logits" in names:
+        variations["sink_logits"] = {"sink_logits": sink_logits}
+    if "softcap" in names and "sink_logits" in names:
+        variations["softcap and sink_logits"] = {"softcap": _SOFTCAP, "sink_logits": sink_logits}
+    return variations
 
 
 def _plain_attention(attention: kvplugins.Attention, keys: Tensor, values: Tensor) -> Tensor:
@@ -169,8 +197,10 @@ def _plain_attention(attention: kvplugins.Attention, keys: Tensor, values: Tenso
     scores = query @ keys.mT * attention.scale
     if attention.softcap is not None:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    elif mask is not None:
+        scores = scores + mask
     if attention.sink_logits is not None:
         scores = torch.cat([scores, attention.sink_logits.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
     return scores.softmax(3)[..., : keys.shape[2]].nan_to_num() @ values

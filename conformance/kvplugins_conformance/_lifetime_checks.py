@@ -16,15 +16,18 @@ import kvplugins
 
 from ._oracle import Format, forget_contents
 from ._part_checks import Feeder
+from ._register import Checks
 from ._subject import Subject
 from ._verdicts import expect, expect_close, expect_equal
+
+CHECKS = Checks()
 
 _NOT_INSTALLED = 3  # an exit status
 _CHILD = "import sys; from kvplugins_conformance._lifetime_checks import main; main(*sys.argv[1:])"
 
 
 def _feeder(subject: Subject, kind: str, shift: int = 0, gain: float = 1.0) -> Feeder:
-    """A cache that is past every boundary."""
+    """A cache that is past every boundary, and has room for 8 more tokens."""
     feeder = Feeder(subject, kind, Format(value_dim=16, shift=shift))
     feeder.oracle.gain = gain
     feeder.update(max(feeder.room(2 * subject.long + 140) - 8, 1))
@@ -38,6 +41,7 @@ def _use_and_drop(subject: Subject, kind: str, shift: int) -> None:
             torch.nn.functional.scaled_dot_product_attention(answer.inputs[0], *answer.kv)
 
 
+@CHECKS.add("memory.released")
 def _memory_released(subject: Subject) -> None:
     """Once a cache is gone, so is every tensor that was made for it. Tables that an earlier cache made may stay."""
     kinds = subject.main_kinds()
@@ -61,7 +65,9 @@ def _next_steps(feeder: Feeder) -> dict[str, Tensor]:
     results = {}
     for step, count in enumerate((1, 6, 1)):
         for index, answer in enumerate(feeder.update(count)):
-            named = dict(zip(("keys", "values"), answer.plain())) if answer.kv else {}
+            named = {}
+            if answer.kv:
+                named["keys"], named["values"] = answer.plain()
             if answer.output is not None:
                 named["attention"] = answer.output
             for name, x in (named | answer.others).items():
@@ -90,6 +96,7 @@ def main(spec: str, device: str, folder: str, *kinds: str) -> None:
 
 
 def _run_new_process(subject: Subject, folder: str, kinds: list[str]) -> None:
+    # With another seed for `hash`, which a policy must not depend on.
     other_hashes = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     environment = os.environ | {"PYTHONHASHSEED": other_hashes, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     command = [sys.executable, "-c", _CHILD, subject.spec, str(subject.device), folder, *kinds]
@@ -100,9 +107,11 @@ def _run_new_process(subject: Subject, folder: str, kinds: list[str]) -> None:
     expect(not child.returncode, "a new process that is given the state", "no error", f"this:\n{last_lines}")
 
 
+@CHECKS.add("state.process")
 def _state_process(subject: Subject) -> None:
     """A new process continues from the state as this one does. Its first cache gives what a later one gives here."""
-    kinds, expected = subject.main_kinds(), {}
+    kinds = subject.main_kinds()
+    expected = {}
     with tempfile.TemporaryDirectory(prefix="kvplugins-conformance-") as folder:
         for kind in kinds:
             _feeder(subject, kind, shift=100, gain=9.0)  # what a policy keeps of this, the new process lacks
@@ -116,6 +125,3 @@ def _state_process(subject: Subject) -> None:
                 expect_equal(f"what a new process {how} answers", sorted(expected[kind]), sorted(found))
                 for name, x in expected[kind].items():
                     expect_close(f"{name} of a {kind} model, in a new process {how}", x, found[name], 1e-4)
-
-
-CHECKS = {"memory.released": _memory_released, "state.process": _state_process}

@@ -7,10 +7,9 @@ from torch import Tensor
 
 import kvplugins
 
-from ._codec_checks import expect_an_answer
-from ._driver import run
+from ._coverage import expect_an_answer, skip_unless_sealed
+from ._programs import run
 from ._real import KIND, RealSubject
-from ._sealing import skip_unless_sealed
 from ._subject import max_length
 from ._verdicts import expect
 
@@ -21,7 +20,9 @@ def _prompt(subject: RealSubject) -> int:
     """A length that leaves some of the passage, and of a fixed-shape cache, for the steps."""
     subject.kinds()
     length = subject.ids.shape[1]
-    return max(min(length, max_length(subject.cache(KIND)) or length) - 16, 1)
+    if limit := max_length(subject.cache(KIND)):
+        length = min(length, limit)
+    return max(length - 16, 1)
 
 
 def _model_tokens(subject: RealSubject) -> None:
@@ -39,11 +40,11 @@ def _model_rows(subject: RealSubject) -> None:
 
 def _model_attention(subject: RealSubject) -> None:
     """A policy's own attention is right on those tokens, and does not always decline."""
-    driver = run(subject, KIND, [("update", _prompt(subject)), ("mode", "attend"), ("steps", 1)])
-    if not driver.asked_codecs:
+    coverage = run(subject, KIND, [("update", _prompt(subject)), ("mode", "attend"), ("steps", 1)])
+    if not coverage.asked_codecs:
         raise SkipTest("the policy brings no attention of its own to this model")
     skip_unless_sealed(subject, _prompt(subject))
-    expect_an_answer(subject, [driver])
+    expect_an_answer(subject, [coverage])
 
 
 def _log_probabilities(subject: RealSubject, spec: str) -> Tensor:
@@ -62,7 +63,8 @@ def _model_logits(subject: RealSubject) -> None:
     expect(not found.isnan().any(), "the logits", "finite numbers", "NaN or infinity")
     divergences = (truth.exp() * (truth - found)).nan_to_num().sum(1).tolist()
     limit = 1e-5 if subject.model.dtype == torch.float32 else 2e-2
-    for step in range(1 + _STEPS if subject.plans[KIND].exact else 1):  # the prefill is exact under any policy
+    exact_steps = 1 + _STEPS if subject.plans[KIND].exact else 1  # the prefill is exact under any policy
+    for step in range(exact_steps):
         expect(divergences[step] <= limit, f"the KL from auto at step {step}", f"at most {limit}", divergences[step])
     skip_unless_sealed(subject, _prompt(subject))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import kvplugins
 
 from ._model import Answer
-from ._oracle import Format, Token, real_tokens
+from ._oracle import Format, Rows, real_tokens
 from ._verdicts import check_shapes, expect_close
 
 
@@ -17,14 +17,17 @@ def repositions(layer: Any) -> bool:
     return isinstance(layer.retention, kvplugins.Window) and layer.retention.reposition
 
 
-def with_sinks_as_they_came(layer: Any, answer: Answer, earlier: list[list[Token]], form: Format) -> Answer:
+def with_sinks_as_they_came(layer: Any, answer: Answer, earlier: Rows, form: Format) -> Answer:
     """Check that the sinks' keys lie directly before the window, and undo that for the checks that follow."""
     assert answer.kv is not None
     check_shapes(answer, len(earlier), form)
-    window, keys = layer.retention, answer.kv[0].clone()
+    window = layer.retention
+    keys, values = answer.kv
+    keys = keys.clone()
     for index, row in enumerate(map(real_tokens, earlier)):
-        if (distance := len(row) - window.held) > 0:
-            sinks = form.contents(row[: window.sinks])[0]
+        distance = len(row) - window.held
+        if distance > 0:
+            sinks, _ = form.contents(row[: window.sinks])
             tolerance = (1e-3 if form.keys == "float32" else 2e-2) * float(sinks.abs().max())
             expect_close(
                 f"the keys of row {index}'s sinks, turned by the {distance} positions that the window has passed",
@@ -33,14 +36,19 @@ def with_sinks_as_they_came(layer: Any, answer: Answer, earlier: list[list[Token
                 tolerance,
             )
             keys[index, :, : window.sinks] = sinks
-    return replace(answer, kv=(keys, answer.kv[1]))
+    return replace(answer, kv=(keys, values))
 
 
 def _turned(keys: Tensor, distance: int, rotation: kvplugins.Rotation) -> Tensor:
     """Each pair of channels is a complex number."""
-    pairs, turned = len(rotation.frequencies), keys.to(torch.float64, copy=True)
-    real = rotation.start + torch.arange(pairs) * (2 if rotation.interleaved else 1)
-    imaginary = real + (1 if rotation.interleaved else pairs)
+    pairs = len(rotation.frequencies)
+    if rotation.interleaved:
+        real = rotation.start + 2 * torch.arange(pairs)
+        imaginary = real + 1
+    else:
+        real = rotation.start + torch.arange(pairs)
+        imaginary = real + pairs
+    turned = keys.to(torch.float64, copy=True)
     angles = distance * torch.tensor(rotation.frequencies, dtype=torch.float64)
     numbers = torch.complex(turned[..., real], turned[..., imaginary]) * (1j * angles).exp()
     turned[..., real], turned[..., imaginary] = numbers.real, numbers.imag

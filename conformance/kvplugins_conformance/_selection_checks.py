@@ -9,9 +9,12 @@ from torch import Tensor
 
 import kvplugins
 
-from ._driver import run
+from ._programs import run
+from ._register import Checks
 from ._subject import HEADS, LONGEST, QUERY_HEADS, Subject
 from ._verdicts import expect, expect_close, expect_equal, random_state_kept
+
+CHECKS = Checks()
 
 _ROWS, _BLOCKS, _DIM = 3, 6, 16
 
@@ -46,14 +49,18 @@ def _results(selection: kvplugins.Selection, keys: Tensor, query: Tensor) -> dic
 
 
 def _expect_alike(what: str, expected: Tensor, found: Tensor, tolerance: float) -> None:
-    expected, found = (x.double().clamp(-1e30, 1e30) for x in (expected, found))
-    expect_close(what, expected, found, tolerance * float(expected.abs().where(expected.abs() < 1e30, 0).max()))
+    """`tolerance` is relative to the largest finite number. A rank may be infinite, and must then be so in both."""
+    expected, found = expected.double().clamp(-1e30, 1e30), found.double().clamp(-1e30, 1e30)
+    largest = float(expected.abs().where(expected.abs() < 1e30, 0).max())
+    expect_close(what, expected, found, tolerance * largest)
 
 
+@CHECKS.add("selection.reads")
 def _reads(subject: Subject) -> None:
     """A step attends to the first block, the latest tokens and the best others, in any row, after any operation."""
     kind, selection = next(iter(_served(subject).items()))
-    size, long = selection.block_tokens, ("update", min(2 * subject.long + 9, LONGEST))
+    size = selection.block_tokens
+    long = ("update", min(2 * subject.long + 9, LONGEST))
     start = [("reset", 3), ("pad", 0, size + 1, subject.long + 9), long, ("steps", min(size + 1, 17))]
     loud = [("gain", 9.0), ("update", 3 * size), ("gain", 1.0)]  # a summary that outlived them would win
     drafts = [("record",), *loud, ("crop", 3 * size), ("stop",), ("update", 3 * size)]
@@ -62,6 +69,7 @@ def _reads(subject: Subject) -> None:
     expect(choices, f"no row of up to {LONGEST} tokens had to choose", "a smaller budget, or `examples`", "none")
 
 
+@CHECKS.add("selection.blocks")
 def _blocks(subject: Subject) -> None:
     """The summary and the rank of a block are the same in any run of blocks."""
     for selection, keys, query in _samples(subject):
@@ -71,6 +79,7 @@ def _blocks(subject: Subject) -> None:
                 _expect_alike(f"{name} of a run of blocks, against all", together[name][:, :, some], x, _noise(x))
 
 
+@CHECKS.add("selection.rows")
 def _rows(subject: Subject) -> None:
     """The summaries and the ranks of a row are the same alone."""
     for selection, keys, query in _samples(subject):
@@ -84,6 +93,7 @@ def _noise(x: Tensor) -> float:
     return 2e-2 if x.dtype in (torch.float16, torch.bfloat16) else 1e-4
 
 
+@CHECKS.add("selection.pure")
 def _pure(subject: Subject) -> None:
     """A selection keeps nothing between calls, changes no summary, and leaves the global generator alone."""
     for selection, keys, query in _samples(subject):
@@ -98,6 +108,7 @@ def _pure(subject: Subject) -> None:
             _expect_alike(f"{name} after other calls, against before", first[name], x, 0)
 
 
+@CHECKS.add("selection.finite")
 def _finite(subject: Subject) -> None:
     """No summary or rank is NaN: on zeros, on constant blocks, in bfloat16, or on large keys in float16."""
     for selection, keys, query in _samples(subject):
@@ -109,12 +120,3 @@ def _finite(subject: Subject) -> None:
         ):
             for name, x in _results(selection, given, query.to(given.dtype)).items():
                 expect(not x.isnan().any(), f"{name} of {what}", "numbers", "NaN")
-
-
-CHECKS = {
-    "selection.reads": _reads,
-    "selection.blocks": _blocks,
-    "selection.rows": _rows,
-    "selection.pure": _pure,
-    "selection.finite": _finite,
-}

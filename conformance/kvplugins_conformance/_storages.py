@@ -18,7 +18,7 @@ class Storage(NamedTuple):
 
 
 def storages(part: kvplugins.Part) -> dict[int, Storage]:
-    """By address. Scalars, policies and code do not count."""
+    """The memory that `part` keeps alive, by its address. Scalars, policies and code do not count."""
     visited: set[int] = set()
 
     def walk(value: object) -> Iterator[tuple[int, Storage]]:

@@ -5,8 +5,11 @@ from typing import Any
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
-from ._driver import run
+from ._programs import run
+from ._register import Checks
 from ._subject import Subject, attends
+
+CHECKS = Checks()
 
 _PROGRAMS = 30
 _PROGRAMS_WITH_ATTENTION = 12
@@ -14,7 +17,8 @@ _OPERATIONS = 16
 
 
 def _operations(subject: Subject) -> st.SearchStrategy[tuple[Any, ...]]:
-    small, row = st.integers(1, 6), st.integers(0, 2)
+    small = st.integers(1, 6)
+    row = st.integers(0, 2)
     update = st.tuples(st.just("update"), small | st.integers(1, subject.long))
     return st.one_of(
         update,
@@ -27,7 +31,8 @@ def _operations(subject: Subject) -> st.SearchStrategy[tuple[Any, ...]]:
     )
 
 
-def random_programs(subject: Subject) -> None:
+@CHECKS.add("programs.random")
+def _programs_random(subject: Subject) -> None:
     """Random programs of all the operations agree with a plain list of tokens."""
     starts = [[], [("reset", 2), ("update", subject.long)], [("reset", 3), ("pad", 0, 2, 5), ("update", subject.long)]]
     # Of a fixed length, since hypothesis favours short lists. Operations shrink to None instead.
@@ -48,6 +53,3 @@ def random_programs(subject: Subject) -> None:
         run(subject, kind, [*start, *filter(None, program), ("steps", 1)])
 
     agrees()
-
-
-CHECKS = {"programs.random": random_programs}
