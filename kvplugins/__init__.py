@@ -3,6 +3,18 @@
 After this import, `generate` accepts `cache_implementation="plugin:<spec>"`.
 """
 
+# ruff: noqa: E402
+
+import sys as _sys
+from importlib.metadata import version as _version
+
+# `python -m kvplugins` runs this file first. Answer what needs no torch now, since the imports below take seconds.
+match _sys.orig_argv[1:]:
+    case ["-m", "kvplugins"] | ["-m", "kvplugins", "--help" | "--version"] | ["-m", "kvplugins", _, "--help"]:
+        from kvplugins_cli import main as _main
+
+        _main()  # which exits
+
 from ._architecture import Adapter, Architecture, Carrier, Layer
 from ._calibratable import Calibratable, Sample
 from ._errors import KVPluginsError
@@ -29,12 +41,14 @@ from .hf.patches import install as _install
 
 _install()  # before the imports below, so that an unsupported transformers gets a clear error
 
-from ._calibration.calibrate import calibrate  # noqa: E402
-from ._pool.pool import Pool  # noqa: E402
-from ._pool.stats import PoolStats  # noqa: E402
-from ._session.session import Session  # noqa: E402
-from ._tools.diff import diff  # noqa: E402
-from .hf.build import make_cache, plan  # noqa: E402
+from ._calibration.calibrate import calibrate
+from ._pool.pool import Pool
+from ._pool.stats import PoolStats
+from ._session.session import Session
+from ._tools.diff import diff
+from .hf.build import make_cache, plan
+
+__version__ = _version("kvplugins")
 
 __all__ = [
     "Adapter",

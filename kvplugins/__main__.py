@@ -1,3 +1,5 @@
-from ._cli import main
+"""`python -m kvplugins`, which is the `kvplugins` command."""
+
+from kvplugins_cli import main
 
 main()

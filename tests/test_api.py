@@ -6,10 +6,8 @@ A line is a name, perhaps followed by a signature, by ` (abstract)`, or for the 
 import ast
 import inspect
 import re
-import runpy
 from functools import cache
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import typer
@@ -17,6 +15,7 @@ import typer
 import kvplugins
 import kvplugins_conformance
 from fixtures import DATA
+from kvplugins_cli import app
 from models import SMALL_KIVI, config, layers_config, tiny, tokens
 
 LINE = re.compile(r"(?P<name>[^(:]+?(?::\w+)?)(?P<signature>\(.*?\))?(?P<abstract> \(abstract\))?(?:: (?P<usage>.+))?")
@@ -74,6 +73,8 @@ def members(prefix, cls):
 
 
 def exports():
+    if hasattr(kvplugins, "__version__"):  # it is not in __all__, so that `import *` leaves it out
+        yield Entry("kvplugins.__version__")
     for module in (kvplugins, kvplugins_conformance):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
@@ -114,9 +115,9 @@ def usage(parameter):
 
 
 def commands():
-    with mock.patch.object(typer.Typer, "__call__", autospec=True) as run:
-        runpy.run_module("kvplugins", run_name="__main__")
-    for name, command in typer.main.get_command(run.call_args.args[0]).commands.items():
+    group = typer.main.get_command(app)
+    yield from (Entry(f"kvplugins {option.opts[0]}") for option in group.params)
+    for name, command in group.commands.items():
         yield Entry(f"kvplugins {name}")
         arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
         for place, argument in enumerate(arguments, 1):

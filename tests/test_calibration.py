@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 import kvplugins
 import models
 from kvplugins import KVPluginsError
-from kvplugins._cli import main
 from kvplugins._format import files
 from kvplugins.hf import shipped
+from kvplugins_cli import main
 from kvplugins_policies.kivi import Kivi
 
 TEXT = models.tokens(128, seed=9)

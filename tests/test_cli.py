@@ -1,19 +1,25 @@
 import json
 import os
+import re
+import shlex
 import shutil
+import subprocess
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import kvplugins_pages
 import pytest
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvplugins
 from broken import BROKEN
 from broken_kinds import ClampsOutliers
-from kvplugins._cli import app, main
+from kvplugins._cli.terminal import show_table
 from kvplugins._registry import registry
 from kvplugins._tools.text import read_text
+from kvplugins_cli import app, main
 from models import SMALL_KIVI, build
 
 STORY = (
@@ -37,12 +43,121 @@ def run(capsys, tmp_path, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize(
-    "command", ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new", "serve", "eval"]
-)
-def test_help(run, command):
+COMMANDS = ["list", "plan", "calibrate", "generate", "compare", "diff", "conformance", "new", "serve", "eval"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples_that_parse(run, command):
     code, out, _ = run(command, "--help")
     assert code == 0 and f"Usage: kvplugins {command}" in out
+    examples = re.findall(rf"^ +kvplugins {command} (.*)", out.replace("\\\n", ""), re.MULTILINE)
+    assert examples or command == "list"
+    for example in examples:
+        assert typer.main.get_command(app).commands[command].make_context(command, shlex.split(example)).params
+
+
+def test_version(run):
+    assert kvplugins.__version__ == version("kvplugins")
+    assert run("--version") == (0, f"kvplugins {version('kvplugins')}\n", "")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a new Python, in which importing torch or transformers ends the process with the code 99."""
+    for name in ("torch", "transformers"):
+        (tmp_path / f"{name}.py").write_text("import os; os._exit(99)")
+
+    def call(*arguments):  # both -c and -m look in the working directory first
+        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    return call
+
+
+EXIT_CODES = """
+import json, sys
+from kvplugins_cli import main
+codes = []
+for line in sys.argv[1:]:
+    try:
+        main(line.split())
+    except SystemExit as stopped:
+        codes.append(stopped.code)
+print(json.dumps(codes))
+"""
+
+
+def test_help_version_and_mistakes_in_usage_import_neither_torch_nor_transformers(python):
+    answers = ["--help", "--version", "serve M --port 1 --help", *(f"{command} --help" for command in COMMANDS)]
+    mistakes = ["paln", "plan", "serve", "plan M --tokns 1", "plan M --tokens x", "plan M --batch 1 --batch 2"]
+    done = python("-c", EXIT_CODES, "", *answers, *mistakes)
+    assert done.returncode == 0
+    assert json.loads(done.stdout.splitlines()[-1])[1:] == [0] * len(answers) + [2] * len(mistakes)
+
+
+def test_real_work_announces_its_slow_import(python):
+    done = python("-c", EXIT_CODES, "list")
+    assert (done.returncode, done.stdout, done.stderr) == (99, "", "Importing torch and transformers\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [("--version", "kvplugins "), ("--help", "Usage: "), ("plan --help", "Usage: kvplugins plan")],
+)
+def test_python_m_is_as_quick(python, arguments, start):
+    done = python("-m", "kvplugins", *arguments.split())
+    assert done.returncode == 0 and done.stdout.startswith(start)
+
+
+def test_another_programs_help_is_left_alone(python, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "__init__.py").write_text("import kvplugins")
+    for arguments in (["-m", "other", "--help"], ["-c", "import kvplugins", "-m", "kvplugins", "--help"]):
+        done = python(*arguments)
+        assert (done.returncode, done.stdout) == (99, "")
+
+
+@pytest.fixture
+def every_detail(monkeypatch):
+    monkeypatch.setattr("kvplugins._cli.progress._SECONDS_BETWEEN_LINES", 0)
+
+
+def percents(err, stage):
+    return [int(percent) for percent in re.findall(rf"^{stage}.*: (\d+)%$", err, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_prompt_shows_progress_layer_by_layer_and_the_reply_does_not(run, folder, every_detail, name):
+    layers = AutoConfig.from_pretrained(folder(name)).num_hidden_layers
+    _, out, err = run("generate", folder(name), "--prompt", "x" * 12 * layers, "--max-new-tokens", 3)
+    assert percents(err, "Reading") == [100 * done // layers for done in range(layers + 1)] and "Reading" not in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stage"),
+    [
+        ("diff --steps 2 --tokens 20", "Running both"),
+        ("diff --steps 2 --mode batch", "Running both"),
+        ("compare -p full --no-stock --tokens 20 --scored 8", "Running the exact"),
+    ],
+)
+def test_progress_reaches_100_percent_at_the_end_and_leaves_json_alone(run, folder, every_detail, arguments, stage):
+    _, out, err = run(*arguments.split()[:1], folder(), *arguments.split()[1:], "--text", "story.txt", "--json")
+    shown = percents(err, stage)
+    assert json.loads(out) and shown == sorted(shown) and shown[0] == 0 and shown[-2] < shown[-1] == 100
+
+
+def test_a_spinner_leaves_the_reply_on_stdout(run, folder, monkeypatch):
+    arguments = "generate", folder(), "--prompt", "Some words", "--max-new-tokens", 5
+    reply = run(*arguments)[1].partition("Cache:")[0]
+    monkeypatch.setattr("rich.console.Console.is_terminal", True)
+    monkeypatch.setenv("TERM", "xterm")
+    _, out, err = run(*arguments)
+    assert reply.strip() and out.partition("Cache:")[0] == reply and "\x1b[" in err
+
+
+def test_checks_and_specs_are_counted(run, folder, every_detail):
+    assert "(check 3 of 3)" in run("conformance", "full", "-k", "boundary")[2]
+    assert "Trying specs: auto (1 of " in run("plan", folder(), "--budget", "1MiB")[2]
 
 
 def test_list(run, install):
@@ -173,6 +288,17 @@ def test_new_never_overwrites(run, tmp_path):
     assert "already exists" in run("new", "my-idea")[2] and module.read_text() == "edited"
 
 
+@pytest.mark.parametrize(("arguments", "base"), [([], "Codec"), (["--kind", "score"], "Score")])
+def test_new_writes_the_kind_that_is_asked_for(run, arguments, base):
+    assert run("new", "idea", *arguments)[0] == 0
+    assert re.search(rf"^class \w+\(.*\b{base}\)", Path("kvplugins-idea/kvplugins_idea.py").read_text(), re.MULTILINE)
+
+
+def test_the_header_of_a_table_is_no_markup(capsys):
+    show_table(["mine(name='[red]x[/blue]')"], [])
+    assert capsys.readouterr().out == "mine(name='[red]x[/blue]')\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -243,9 +369,9 @@ def test_plan_serves_every_policy(run, folder):
 
 
 def test_no_option_drops_a_value(run):
-    examples = {"dtype": ("float32", "float16"), "mode": ("batch", "steps")}
+    examples = {"dtype": ("float32", "float16"), "mode": ("batch", "steps"), "kind": ("codec", "score")}
     for name, command in typer.main.get_command(app).commands.items():
-        required = ["MODEL"] if name in ("plan", "calibrate", "generate", "compare", "diff", "serve") else []
+        required = ["MODEL"] if name in ("plan", "calibrate", "generate", "compare", "diff", "serve", "new") else []
         if name == "eval":
             required = ["MODEL", "--tasks", "any"]
         for option in command.params:

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import kvplugins
-from kvplugins._cli import main
 from kvplugins._plan import peak_nbytes
-from kvplugins._sizes import parse_count
+from kvplugins_cli import main
+from kvplugins_cli.options import parse_count
 from models import build, config, generate, tokens
 
 TOKEN = 8 * 2 * 2 * 64 * 2  # bytes: layers, keys and values, heads, channels, bfloat16

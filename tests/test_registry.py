@@ -7,8 +7,8 @@ from kvplugins_keynorm import KeyNorm
 from typer.testing import CliRunner
 
 import kvplugins
-from kvplugins._cli import app
 from kvplugins._registry import registry
+from kvplugins_cli import app
 from models import layers_config, noise
 
 CONFIG = layers_config("full")

@@ -1,7 +1,9 @@
 """`kvplugins serve`: the real process and the real client, against plain `generate`. A byte of text is a token."""
 
+import inspect
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -18,8 +20,9 @@ import openai
 import pytest
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.cli.serve import Serve
 
-from kvplugins._cli import main
+from kvplugins_cli import main
 
 NEW = 8
 LIMIT = 300_000
@@ -164,6 +167,7 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
     edit_json(defaults, cache_config={"kvplugins": "full"})
     options = "--policy", LOSSY, "--spill-to", spill, "--max-model-len", LIMIT, "--enable-log-requests"
     with serving(model_folder, tmp_path / "first.log", *options) as server:
+        assert "Starting the model's process" in server.log.read_text()
         check_every_endpoint_reuses(server)
         check_salts_share_nothing(server)
         check_concurrent_requests_get_their_own_counts(server)
@@ -336,11 +340,15 @@ def test_a_port_or_a_model_that_cannot_be_had(refusal):
 
 def test_the_extra_is_named_if_it_is_missing(refusal, monkeypatch):
     monkeypatch.setattr("kvplugins.hf.serving.options.is_serve_available", lambda: False)
-    assert "kvplugins[serve]" in refusal()
+    line = refusal()
+    assert "kvplugins[serve]" in line and "pip install accelerate fastapi" in line
 
 
-def test_help_has_the_options_that_are_passed_on(capsys):
+def test_help_names_only_options_that_exist(capsys):
     with pytest.raises(SystemExit):
-        main(["serve", "--help"])
-    text = capsys.readouterr().out
-    assert "--spill-to" in text and "--max-model-len" in text and "--cb-block-size" not in text
+        main(["serve", "--port", "1", "--help"])
+    text = re.sub(r"-\n +", "-", capsys.readouterr().out)  # a line may break at a hyphen
+    ours = {"--policy", "--cache-size", "--spill-to", "--disk-size", "--help"}
+    theirs = {f"--{name.replace('_', '-')}" for name in inspect.signature(Serve).parameters}
+    assert ours < set(re.findall(r"--[a-z-]+", text)) < ours | theirs
+    assert "transformers serve --help" in " ".join(text.split())

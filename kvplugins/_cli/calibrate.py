@@ -1,42 +1,39 @@
-"""`kvplugins calibrate`."""
+"""`kvplugins calibrate`: loads a model, and calls `kvplugins.calibrate` on it."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+from kvplugins_cli.commands import CalibrateOptions
+from kvplugins_cli.messages import tell
 
-from .._calibration import calibrate as calibration
-from .._calibration.source import DEFAULT_SPEC
+from .._calibration.calibrate import calibrate, stand_ins_for
 from .._tools.text import read_text
-from .loading import Device, Dtype, Model, Spec, checked_device, load_config, load_model, load_tokenizer
-from .terminal import progress, show, tell
+from .loading import checked_device, load_config, load_model, load_tokenizer
+from .progress import counting_tokens, showing_progress
+from .terminal import show
 
-_FLOAT32_ADVICE = "A 16-bit model is slow on most CPUs. If it fits in memory twice, --dtype float32 is faster."
-_LARGEST_WIDENED_MODEL = 2**31  # parameters
+_MOST_PARAMETERS_TO_WIDEN = 2**31
 
 
-def calibrate(
-    model: Model,
-    policy: Spec = DEFAULT_SPEC,
-    text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Text like yours. By default the model writes its own.")
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="A file or a folder. By default, your cache folder.")
-    ] = None,
-    device: Device = "cpu",
-    dtype: Dtype = "auto",
-) -> None:
-    """Measure a model, once, for the policies that need it. Prints the file that holds the result."""
-    config, is_cpu = load_config(model, dtype), checked_device(device).type == "cpu"
-    calibration.stand_ins_for(config, policy)  # a bad spec is refused before the weights load
-    given = None if text is None else read_text(text, tell)
-    tokenizer, loaded = load_tokenizer(model), load_model(model, config, dtype, device)
-    if is_cpu and dtype == "auto" and loaded.dtype.itemsize == 2 and not getattr(loaded, "is_quantized", False):
-        if loaded.num_parameters() <= _LARGEST_WIDENED_MODEL:
-            loaded.float()  # several times faster, and the result serves every dtype
-        else:
-            tell(_FLOAT32_ADVICE)
-    with progress() as stage:
-        path = calibration.calibrate(loaded, tokenizer, policy, text=given, output=output, progress=stage)
+def run(options: CalibrateOptions) -> None:
+    config = load_config(options.model, options.dtype)
+    device = checked_device(options.device)
+    stand_ins_for(config, options.policy)  # a bad spec is refused before the weights load
+    text = None if options.text is None else read_text(options.text, tell)
+    tokenizer = load_tokenizer(options.model)
+    model = load_model(options.model, config, options.dtype, options.device)
+    if device.type == "cpu" and options.dtype == "auto":
+        _widen_if_small(model)
+    with showing_progress() as progress, counting_tokens(model, progress):
+        progress.stage("Calibrating")
+        path = calibrate(model, tokenizer, options.policy, text=text, output=options.output, progress=progress.stage)
     show(str(path))
+
+
+def _widen_if_small(model: Any) -> None:
+    """On a CPU, float32 is several times faster than 16 bits, and the result serves every dtype."""
+    if model.dtype.itemsize != 2 or getattr(model, "is_quantized", False):
+        return
+    if model.num_parameters() <= _MOST_PARAMETERS_TO_WIDEN:
+        model.float()
+    else:
+        tell("A 16-bit model is slow on most CPUs. If it fits in memory twice, --dtype float32 is faster.")

@@ -1,13 +1,13 @@
-"""`kvplugins compare`."""
+"""`kvplugins compare`: chooses passages of a text, has `_tools/measure.py` try each cache on them, and reports."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 import torch
-import typer
 from torch import Tensor
+
+from kvplugins_cli.commands import CompareOptions
+from kvplugins_cli.messages import harmless, tell
 
 from .._calibration.passages import own_passages, passage_length
 from .._calibration.runner import Runner
@@ -19,128 +19,184 @@ from .._tools.text import read_text
 from ..hf import build
 from ..hf.layers import position_limit
 from ..hf.stock import stock_caches
-from .loading import AsJson, Device, Dtype, Model, check_length, load_model, load_tokenizer, token_count
-from .subjects import MoreSpecs, Specs, all_specs, decoder_config, first_tokens
-from .terminal import harmless, progress, show, show_json, show_table, size, tell
+from .loading import check_length, load_model, load_tokenizer, one_line
+from .progress import Progress, counting_tokens, showing_progress
+from .subjects import all_specs, decoder_config, first_tokens
+from .terminal import dtype_name, show, show_json, show_table, size
 
-_PROMPT_TOKENS, _SCORED_TOKENS, _LEAST_TOKENS = 1000, 160, 64
+_PROMPT_TOKENS = 1000
+_SCORED_TOKENS = 160
+_LEAST_TOKENS = 64
+_NO_LOSS = 2e-6  # a KL below this is rounding
 _WRITING_SEED = 1  # not a calibration's, or `calibrated` would be measured on the very text that it was fitted to
 
 
-def compare(
-    model: Model,
-    text: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A text file in Unicode or Windows-1252. Else the model writes its own."),
-    ] = None,
-    policy: Specs = None,
-    more: MoreSpecs = None,
-    tokens: Annotated[int | None, token_count("--tokens", "Tokens in a prompt. By default 1000, or what fits.")] = None,
-    scored: Annotated[int | None, token_count("--scored", "Tokens scored after a prompt. By default 160.")] = None,
-    passages: Annotated[
-        int, typer.Option(min=1, max=1000, help="How many passages to average, if the text has them.")
-    ] = 2,
-    stock: Annotated[bool, typer.Option(help="Measure transformers' static and quantized caches too.")] = True,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw memory against quality and speed.")] = None,
-    dtype: Dtype = "float32",
-    device: Device = "cpu",
-    as_json: AsJson = False,
-) -> None:
-    """Measure what policies cost on a model: bytes, speed, and quality and recall against the exact cache."""
-    specs = all_specs(policy, more)
-    if plot:
-        check_can_plot(plot)
-    content = read_text(text, tell) if text else None
-    config = decoder_config(model, specs or ["auto"])
+class _Lengths(NamedTuple):
+    """Of one passage, in tokens."""
+
+    prompt: int
+    scored: int
+
+    @property
+    def passage(self) -> int:
+        """The last token is only predicted, and never fed."""
+        return self.prompt + self.scored + 1
+
+    @property
+    def repeated(self) -> int:
+        return measure.repeated_tokens(self.prompt, self.scored)
+
+    @property
+    def fed(self) -> int:
+        """What the model reads to score one cache: the prompt and the text after it, then the prompt and a repeat."""
+        return 2 * self.prompt + self.scored + self.repeated
+
+
+def run(options: CompareOptions) -> None:
+    specs = all_specs(options.policy, options.more)
+    if options.plot:
+        check_can_plot(options.plot)
+    text = read_text(options.text, tell) if options.text else None
+    config = decoder_config(options.model, specs or ["auto"])
     if not specs:
-        has_keys = any(layer.retention for layer in build.plan(config).layers)
-        specs = ["auto", "kivi", "kivi(bits=2)"] if has_keys else ["auto"]
-    tokenizer = load_tokenizer(model)
-    wanted = passages * ((tokens or _PROMPT_TOKENS) + (scored or _SCORED_TOKENS) + 1)
-    ids = None if content is None else first_tokens(tokenizer, content, wanted)
-    tokens, scored = _lengths(config, text, wanted if ids is None else len(ids), tokens, scored)
+        specs = _default_specs(config)
+    tokenizer = load_tokenizer(options.model)
+    longest = _Lengths(options.tokens or _PROMPT_TOKENS, options.scored or _SCORED_TOKENS)
+    wanted = options.passages * longest.passage
+    ids = None if text is None else first_tokens(tokenizer, text, wanted)
+    lengths = _fitted_lengths(options, config, available=wanted if ids is None else len(ids))
 
-    loaded = load_model(model, config, dtype, device)
-    with progress() as stage:
+    model = load_model(options.model, config, options.dtype, options.device)
+    with showing_progress() as progress:
         if ids is None:
-            ids = _written(loaded, tokenizer, passages * (tokens + scored + 1), stage)
-        chosen, _ = checked_tokens(loaded, measure.passages_of(ids, tokens + scored + 1, passages), None)
-        results, skipped = _measured(loaded, chosen, tokens, specs, stock, stage)
+            ids = _written_text(model, tokenizer, options.passages * lengths.passage, progress)
+        passages, _ = checked_tokens(model, measure.passages_of(ids, lengths.passage, options.passages), None)
+        results, skipped = _measured(model, passages, lengths, specs, options.stock, progress)
 
-    precision, repeated = str(loaded.dtype).removeprefix("torch."), measure.repeated_tokens(tokens, scored)
-    method = f"{len(chosen)} x ({tokens:,} prompt tokens + {scored} scored), {precision}, {device}"
-    title = f"{model}: {method}, on {repr(str(text)) if text else 'text that the model wrote'}"
-    notes = [
-        f"{result.name} lost nothing: the passages may be too short for it to take effect."
-        for result in results
-        if result.name in specs and result.kl + result.recall < 2e-6 and not build.plan(config, result.name).exact
-    ]
-    if as_json:
-        sizes = {"passages": len(chosen), "prompt_tokens": tokens, "scored_tokens": scored, "recall_tokens": repeated}
-        source = {"text": text and str(text), "text_source": "file" if text else "model"}
-        findings = {"results": list(map(asdict, results)), "skipped": skipped, "notes": notes}
-        show_json({"model": model, **source, **sizes, **findings})
+    notes = _notes_on_no_loss(config, specs, results)
+    source = repr(str(options.text)) if options.text else "text that the model wrote"
+    title = (
+        f"{options.model}: {len(passages)} x ({lengths.prompt:,} prompt tokens + {lengths.scored} scored), "
+        f"{dtype_name(model)}, {options.device}, on {source}"
+    )
+    if options.as_json:
+        report = {
+            "model": options.model,
+            "text": options.text,
+            "text_source": "file" if options.text else "model",
+            "passages": len(passages),
+            "prompt_tokens": lengths.prompt,
+            "scored_tokens": lengths.scored,
+            "recall_tokens": lengths.repeated,
+            "results": [asdict(result) for result in results],
+            "skipped": skipped,
+            "notes": notes,
+        }
+        show_json(report)
     else:
         show(f"{title}\n")
-        headers = ("cache", "memory", "disk", "tokens/s", "prefill", "KL", "recall", "perplexity", "top-1")
-        show_table(headers, (_row(result, len(chosen)) for result in results), numeric=range(1, len(headers)))
-        show(f"\nrecall is the KL while the model repeats {repeated} tokens from the middle of its prompt.")
-        show("In brackets: the best passage and the worst." if len(chosen) > 1 else "One passage gives no spread.")
-        for line in [*(f"{name} cannot run: {reason}" for name, reason in skipped.items()), *notes]:
-            show(line)
-    if plot:
-        plot_results(results, harmless(title), plot)
+        _show_results(results, len(passages), lengths)
+        for name, reason in skipped.items():
+            show(f"{name} cannot run: {reason}")
+        for note in notes:
+            show(note)
+    if options.plot:
+        plot_results(results, harmless(title), options.plot)
 
 
-def _lengths(config: Any, text: Path | None, available: int, tokens: int | None, scored: int | None) -> tuple[int, int]:
-    """The tokens of a prompt, and those scored after it. What the user left open shrinks to fit text and model."""
-    room = min(available, (position_limit(config) or 2**40) - measure.TIMED_STEPS) - 1
-    scored = scored or max(min(_SCORED_TOKENS, room // 4 if tokens is None else room - tokens), 1)
-    needed = tokens + scored + 1 if tokens else max(_LEAST_TOKENS, scored + 2)
+def _default_specs(config: Any) -> list[str]:
+    has_keys = any(layer.retention for layer in build.plan(config).layers)
+    return ["auto", "kivi", "kivi(bits=2)"] if has_keys else ["auto"]
+
+
+def _fitted_lengths(options: CompareOptions, config: Any, available: int) -> _Lengths:
+    """What the user left open shrinks to fit the model, and a text of `available` tokens."""
+    room = available - 1  # for the prompt and the scored tokens
+    if limit := position_limit(config):
+        room = min(room, limit - measure.TIMED_STEPS - 1)
+
+    scored = options.scored
+    if scored is None:
+        room_to_score = room // 4 if options.tokens is None else room - options.tokens
+        scored = max(min(_SCORED_TOKENS, room_to_score), 1)
+    prompt = options.tokens
+    if prompt is None:
+        prompt = max(min(_PROMPT_TOKENS, room - scored), 1)
+        needed = max(_LEAST_TOKENS, scored + 2)
+    else:
+        needed = prompt + scored + 1
+
     if available < needed:
         raise KVPluginsError(
-            f"{str(text)!r} is too short: it has {available:,} tokens, and this needs {needed:,}. Use a longer text."
+            f"{str(options.text)!r} is too short: it has {available:,} tokens, and this needs {needed:,}. "
+            "Use a longer text."
         )
-    tokens = tokens or max(min(_PROMPT_TOKENS, room - scored), 1)
-    check_length(config, tokens + scored + measure.TIMED_STEPS, "Lower --tokens or --scored.")
-    return tokens, scored
+    check_length(config, prompt + scored + measure.TIMED_STEPS, "Lower --tokens or --scored.")
+    return _Lengths(prompt, scored)
 
 
-def _written(model: Any, tokenizer: Any, tokens: int, stage: Callable[[str], None]) -> Tensor:
+def _written_text(model: Any, tokenizer: Any, tokens: int, progress: Progress) -> Tensor:
     """So many tokens of the model's own text: snippets of many kinds, end to end."""
-    writer, length = Runner(model, "auto", _WRITING_SEED), passage_length(position_limit(model.config))
+    writer = Runner(model, "auto", _WRITING_SEED)
+    length = passage_length(position_limit(model.config))
     pieces: list[Tensor] = []
-    while True:
-        for piece in own_passages(writer, tokenizer, length, stage):
-            pieces.append(piece)
-            if sum(map(len, pieces)) >= tokens:
-                return torch.cat(pieces)[:tokens]
+    with counting_tokens(model, progress):
+        while True:
+            for piece in own_passages(writer, tokenizer, length, progress.stage):
+                pieces.append(piece)
+                if sum(map(len, pieces)) >= tokens:
+                    return torch.cat(pieces)[:tokens]
 
 
 def _measured(
-    model: Any, passages: Tensor, prompt_tokens: int, specs: list[str], stock: bool, stage: Callable[[str], None]
+    model: Any, passages: Tensor, lengths: _Lengths, specs: list[str], with_stock: bool, progress: Progress
 ) -> tuple[list[measure.Result], dict[str, str]]:
-    """The results, and why any stock cache could not run."""
-    peers, skipped = stock_caches(model.config), {}
+    """The results, and why any of transformers' own caches could not run."""
+    stock = stock_caches(model.config)
     makers = {spec: measure.plugin_cache(model, spec) for spec in specs}
-    makers |= peers if stock else {measure.EXACT: peers[measure.EXACT]}
-    stage("Running the exact cache")
-    trial = measure.Trial(model, passages, prompt_tokens, peers[measure.EXACT])
+    if with_stock:
+        makers |= stock
+    else:
+        makers[measure.EXACT] = stock[measure.EXACT]
+    tokens_per_cache = len(passages) * lengths.fed
+
+    progress.stage("Running the exact cache")
+    with counting_tokens(model, progress, tokens_per_cache):
+        trial = measure.Trial(model, passages, lengths.prompt, stock[measure.EXACT])
+    skipped = {}
     for number, (name, make) in enumerate(makers.items(), 1):
-        stage(f"Measuring {name} ({number} of {len(makers)})")
+        progress.stage(f"Measuring {name} ({number} of {len(makers)})")
         try:
-            trial.add(name, make)
+            with counting_tokens(model, progress, tokens_per_cache):
+                trial.add(name, make)
         except Exception as error:
             if name in specs:
                 raise
-            skipped[name] = " ".join(str(error).split())[:300]
-    stage("Timing decode steps")
+            skipped[name] = one_line(error)
+    progress.stage("Timing decode steps")  # no count here, whose hooks would be timed too
     return trial.results(), skipped
+
+
+def _notes_on_no_loss(config: Any, specs: list[str], results: list[measure.Result]) -> list[str]:
+    notes = []
+    for result in results:
+        lost_nothing = result.kl + result.recall < _NO_LOSS
+        if result.name in specs and lost_nothing and not build.plan(config, result.name).exact:
+            notes.append(f"{result.name} lost nothing: the passages may be too short for it to take effect.")
+    return notes
+
+
+def _show_results(results: list[measure.Result], passages: int, lengths: _Lengths) -> None:
+    headers = ("cache", "memory", "disk", "tokens/s", "prefill", "KL", "recall", "perplexity", "top-1")
+    show_table(headers, [_row(result, passages) for result in results], numeric=range(1, len(headers)))
+    show(f"\nrecall is the KL while the model repeats {lengths.repeated} tokens from the middle of its prompt.")
+    show("In brackets: the best passage and the worst." if passages > 1 else "One passage gives no spread.")
 
 
 def _row(result: measure.Result, passages: int) -> tuple[str, ...]:
     def with_spread(mean: float, spread: tuple[float, float]) -> str:
-        return f"{mean:.4f}" if passages == 1 else f"{mean:.4f} ({spread[0]:.4f}-{spread[1]:.4f})"
+        best, worst = spread
+        return f"{mean:.4f}" if passages == 1 else f"{mean:.4f} ({best:.4f}-{worst:.4f})"
 
     return (
         result.name,

@@ -1,71 +1,79 @@
-"""`kvplugins diff`."""
+"""`kvplugins diff`: makes a batch of a text file, and calls `kvplugins.diff` on it."""
 
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
 
 import torch
 import typer
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from kvplugins_cli.commands import DiffOptions
+from kvplugins_cli.messages import tell
 
 from .._errors import KVPluginsError
-from .._tools import diff as diffing
+from .._tools.diff import diff
 from .._tools.text import read_text
-from .loading import AsJson, Device, Dtype, Model, Spec, check_length, load_model, load_tokenizer, token_count
+from .loading import check_length, load_model, load_tokenizer
+from .progress import counting_tokens, showing_progress
 from .subjects import decoder_config, first_tokens
-from .terminal import progress, show, show_json, tell
+from .terminal import show, show_json
 
-Text = Annotated[Path, typer.Option("--text", metavar="FILE", help="A text file in Unicode or Windows-1252.")]
 _MAX_ROWS = 256
 
 
-def diff(
-    model: Model,
-    text: Text,
-    policy: Spec = "auto",
-    against: Annotated[
-        str | None,
-        typer.Option(metavar="SPEC", help="The reference's spec. By default auto, or --policy in other modes."),
-    ] = None,
-    mode: Annotated[
-        diffing.Mode,
-        typer.Option(
-            help="policy: against the exact cache. batch: one prompt per line, together against each alone. "
-            "steps: token by token against one prefill."
-        ),
-    ] = "policy",
-    tokens: Annotated[int, token_count("--tokens", "Each prompt is cut to so many tokens.")] = 256,
-    steps: Annotated[int, typer.Option(min=0, help="Decode steps after the prompt.")] = 8,
-    tolerance: Annotated[
-        float | None, typer.Option(min=0, help="The relative error that counts as a divergence.")
-    ] = None,
-    dtype: Dtype = "float32",
-    device: Device = "cpu",
-    as_json: AsJson = False,
-) -> None:
-    """Find the first step, layer, part, row and position where two runs differ. Exits with 1 if they do."""
-    content, config = read_text(text, tell), decoder_config(model, [policy, against or policy])
-    prompts = [line for line in content.split("\n") if line.strip()] if mode == "batch" else [content]
-    if mode == "batch" and not 2 <= len(prompts) <= _MAX_ROWS:
-        amount = "too short" if len(prompts) < 2 else "too long"
-        raise KVPluginsError(f"{str(text)!r} is {amount}: --mode batch takes 2 to {_MAX_ROWS} prompts, one per line.")
-    tokenizer = load_tokenizer(model)
-    rows = [first_tokens(tokenizer, prompt, tokens + 1) for prompt in prompts]
-    cut, rows = sum(len(row) > tokens for row in rows), [row[:tokens] for row in rows]
-    if min(map(len, rows)) < (1 if mode == "batch" else min(tokens, 2)):
-        raise KVPluginsError(
-            f"{str(text)!r} is too short: a prompt has {min(map(len, rows))} tokens. Use a longer text."
+def run(options: DiffOptions) -> None:
+    text = read_text(options.text, tell)
+    config = decoder_config(options.model, [options.policy, options.against or options.policy])
+    prompts = _prompts(text, options)
+    tokenizer = load_tokenizer(options.model)
+    rows = [first_tokens(tokenizer, prompt, options.tokens + 1) for prompt in prompts]  # one more, to notice a cut
+    cut_rows = sum(len(row) > options.tokens for row in rows)
+    rows = [row[: options.tokens] for row in rows]
+    _check_long_enough(rows, options)
+    ids = pad_sequence(rows, batch_first=True, padding_side="left")
+    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+    check_length(config, ids.shape[1] + options.steps, "Lower --tokens or --steps.")
+
+    model = load_model(options.model, config, options.dtype, options.device)
+    stage = f"Running both sides on {len(rows)} x {ids.shape[1]} tokens"
+    if cut_rows:
+        stage += f" ({cut_rows} cut to --tokens)"
+    # One side reads the padded batch, and the other its real tokens. Then each takes the steps.
+    total = ids.numel() + int(mask.sum()) + 2 * len(rows) * options.steps
+    with showing_progress() as progress, counting_tokens(model, progress, total):
+        progress.stage(stage)
+        report = diff(
+            model,
+            ids,
+            options.policy,
+            against=options.against,
+            mode=options.mode,
+            attention_mask=mask,
+            steps=options.steps,
+            tolerance=options.tolerance,
         )
-    pad = torch.nn.utils.rnn.pad_sequence
-    ids = pad(rows, batch_first=True, padding_side="left")
-    mask = pad([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-    check_length(config, ids.shape[1] + steps, "Lower --tokens or --steps.")
-    loaded = load_model(model, config, dtype, device)
-    with progress() as stage:
-        stage(
-            f"Running both sides on {len(rows)} x {ids.shape[1]} tokens" + (f" ({cut} cut to --tokens)" if cut else "")
-        )
-        options: dict[str, Any] = {"against": against, "mode": mode, "steps": steps, "tolerance": tolerance}
-        report = diffing.diff(loaded, ids, policy, attention_mask=mask, **options)
-    show_json(asdict(report)) if as_json else show(str(report))
+    if options.as_json:
+        show_json(asdict(report))
+    else:
+        show(str(report))
     if report.divergence:
         raise typer.Exit(1)
+
+
+def _prompts(text: str, options: DiffOptions) -> list[str]:
+    if options.mode != "batch":
+        return [text]
+    lines = [line for line in text.split("\n") if line.strip()]
+    if not 2 <= len(lines) <= _MAX_ROWS:
+        fault = "too short" if len(lines) < 2 else "too long"
+        raise KVPluginsError(
+            f"{str(options.text)!r} is {fault}: --mode batch takes 2 to {_MAX_ROWS} prompts, one per line."
+        )
+    return lines
+
+
+def _check_long_enough(rows: list[Tensor], options: DiffOptions) -> None:
+    shortest = min(len(row) for row in rows)
+    needed = 1 if options.mode == "batch" else min(options.tokens, 2)
+    if shortest < needed:
+        raise KVPluginsError(f"{str(options.text)!r} is too short: a prompt has {shortest} tokens. Use a longer text.")

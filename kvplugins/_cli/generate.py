@@ -1,11 +1,16 @@
-"""`kvplugins generate`."""
+"""`kvplugins generate`: streams a reply, from a new cache or from a saved session, and reports size and speed."""
 
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+from torch import Tensor
 from transformers import TextStreamer
+
+from kvplugins_cli.commands import GenerateOptions
+from kvplugins_cli.messages import tell
 
 from .._errors import KVPluginsError
 from .._session.arguments import checked_tokens
@@ -14,83 +19,69 @@ from .._spec import PREFIX
 from .._tools.text import read_text
 from ..hf import build
 from ..hf.asked import Asked, default_of
-from .loading import Device, Dtype, Model, check_length, load_config, load_model, load_tokenizer, token_count
-from .terminal import show, size, tell
+from .loading import check_length, load_config, load_model, load_tokenizer
+from .progress import counting_tokens, showing_progress
+from .terminal import show, size
 
 
-class _Streamer(TextStreamer):
-    """Prints the reply as it comes, and notes when each token came."""
+def run(options: GenerateOptions) -> None:
+    text = _prompt_text(options)
+    path = options.session
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise KVPluginsError(f"--session needs a file in an existing folder, which {str(path)!r} is not.")
+    config = load_config(options.model)
+    spec = build.plan(config, options.policy or "auto").spec
+    tokenizer = load_tokenizer(options.model)
+    ids = _tokenize(tokenizer, text, options.chat)
+    check_length(config, ids.shape[1] + options.max_new_tokens, "Shorten the prompt, or lower --max-new-tokens.")
+    model = load_model(options.model, config, options.dtype, options.device)
+    ids, mask = checked_tokens(model, ids, None)
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []
+    session = None
+    if path and path.exists():
+        session = _load_session(path, model, spec if options.policy else None)
+    else:
+        asked = Asked(PREFIX + spec) if options.policy else _models_default(model)
+        if path:
+            session = Session(model, asked.spec, **asked.options)
 
-    def put(self, value: Any) -> None:
-        if not self.next_tokens_are_prompt:
-            self.times.append(time.perf_counter())
-        super().put(value)
+    with ExitStack() as reading:  # the first new token ends it, so that the reply has the terminal to itself
+        progress = reading.enter_context(showing_progress())
+        reading.enter_context(counting_tokens(model, progress, ids.numel()))
+        progress.stage(f"Reading {ids.shape[1]:,} prompt tokens")
+        streamer = _Streamer(tokenizer, on_first_token=reading.close)
+        settings = {
+            "attention_mask": mask,
+            "max_new_tokens": options.max_new_tokens,
+            "streamer": streamer,
+            "do_sample": False,
+            "num_beams": 1,
+        }
+        if session is None:
+            settings |= {"cache_implementation": asked.spec, "cache_config": asked.options}
+            memory = _memory(model.generate(ids, return_dict_in_generate=True, **settings).cache)
+        else:
+            session.generate(ids, **settings)
+            memory = _memory(session)
+    if path and session is not None:
+        with showing_progress() as progress:
+            progress.stage(f"Saving {path}")
+            session.save(path)
+        tell(f"Session: reused {session.reused:,} of {ids.shape[1]:,} prompt tokens; saved to {path}")
+    show(f"\nCache: {memory}. {streamer.speed()}.")
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        show(text, end="\n" if stream_end else "")
 
-
-def generate(
-    model: Model,
-    policy: Annotated[
-        str | None,
-        typer.Option("--policy", "-p", metavar="SPEC", help="Else the session's, the model's or auto."),
-    ] = None,
-    prompt: Annotated[str | None, typer.Option(help="The prompt. It follows the file, if both are given.")] = None,
-    prompt_file: Annotated[Path | None, typer.Option(help="A text file that starts the prompt.")] = None,
-    session: Annotated[
-        Path | None, typer.Option(help="A file that keeps the computed prompt between runs. Made if it is missing.")
-    ] = None,
-    max_new_tokens: Annotated[int, token_count("--max-new-tokens", "The longest reply.")] = 64,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Send the prompt as a user message in the chat template.")
-    ] = False,
-    dtype: Dtype = "auto",
-    device: Device = "cpu",
-) -> None:
-    """Stream a greedy continuation, then report the cache's bytes and tokens/s."""
-    text = (read_text(prompt_file, tell) if prompt_file else "") + (prompt or "")
+def _prompt_text(options: GenerateOptions) -> str:
+    text = read_text(options.prompt_file, tell) if options.prompt_file else ""
+    if options.prompt:
+        text += options.prompt
     if not text:
         raise KVPluginsError("The prompt is empty. Give --prompt, --prompt-file or both.")
-    if session and (session.is_dir() or not session.parent.is_dir()):
-        raise KVPluginsError(f"--session needs a file in an existing folder, which {str(session)!r} is not.")
-    config = load_config(model)
-    spec = build.plan(config, policy or "auto").spec
-    tokenizer = load_tokenizer(model)
-    ids = _tokenize(tokenizer, text, chat)
-    check_length(config, ids.shape[1] + max_new_tokens, "Shorten the prompt, or lower --max-new-tokens.")
-    loaded = load_model(model, config, dtype, device)
-
-    streamer, (ids, mask) = _Streamer(tokenizer), checked_tokens(loaded, ids, None)
-    options = {"attention_mask": mask, "max_new_tokens": max_new_tokens, "streamer": streamer}
-    options |= {"do_sample": False, "num_beams": 1}
-    asked = (None if policy else default_of(loaded)) or Asked(PREFIX + spec)
-    holder: Any = _open(session, loaded, asked, policy and spec) if session else None
-    if asked.is_default and not (session and session.exists()):
-        tell(f"Using the model's default, {asked.spec}")
-    tell(f"Reading {ids.shape[1]:,} prompt tokens")
-    start = time.perf_counter()
-    if session:
-        holder.generate(ids, **options)
-        holder.save(session)
-        tell(f"Session: reused {holder.reused:,} of {ids.shape[1]:,} prompt tokens; saved to {session}")
-    else:
-        options |= {"cache_implementation": asked.spec, "cache_config": asked.options}
-        holder = loaded.generate(ids, return_dict_in_generate=True, **options).cache
-
-    times, stored = streamer.times, "the model's own state"
-    if hasattr(holder, "nbytes"):
-        stored = f"{size(holder.nbytes)} ({holder.nbytes:,} bytes) in memory"
-        stored += f", {size(holder.disk_nbytes)} on disk" if holder.disk_nbytes else ""
-    rate = f", then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
-    show(f"\nCache: {stored}. {len(times)} new tokens: the first after {times[0] - start:.2f} s{rate}.")
+    return text
 
 
-def _tokenize(tokenizer: Any, text: str, chat: bool) -> Any:
+def _tokenize(tokenizer: Any, text: str, chat: bool) -> Tensor:
+    # Python reads an argument's invalid bytes as surrogates.
     if not text.isascii() and any("\ud800" <= char <= "\udfff" for char in text):
         raise KVPluginsError("--prompt is not valid UTF-8. Check the terminal's encoding, or use --prompt-file.")
     if chat:
@@ -105,13 +96,58 @@ def _tokenize(tokenizer: Any, text: str, chat: bool) -> Any:
     return ids
 
 
-def _open(path: Path, model: Any, asked: Asked, spec: str | None) -> Session:
-    if not path.exists():
-        return Session(model, asked.spec, **asked.options)
-    session = Session.load(path, model)
-    if spec and spec != session.plan.spec:
+def _models_default(model: Any) -> Asked:
+    """The spec in the model's own files, or else `auto`."""
+    default = default_of(model)
+    if default is None:
+        return Asked(PREFIX + "auto")
+    tell(f"Using the model's default, {default.spec}")
+    return default
+
+
+def _load_session(path: Path, model: Any, given_spec: str | None) -> Session:
+    with showing_progress() as progress:
+        progress.stage(f"Loading {path}")
+        session = Session.load(path, model)
+    if given_spec and given_spec != session.plan.spec:
         raise KVPluginsError(
-            f"{str(path)!r} was saved with the policy {session.plan.spec}, not {spec}. "
+            f"{str(path)!r} was saved with the policy {session.plan.spec}, not {given_spec}. "
             "Drop --policy, or name another file."
         )
     return session
+
+
+def _memory(cache_or_session: Any) -> str:
+    if not hasattr(cache_or_session, "nbytes"):
+        return "the model's own state"
+    text = f"{size(cache_or_session.nbytes)} ({cache_or_session.nbytes:,} bytes) in memory"
+    if cache_or_session.disk_nbytes:
+        text += f", {size(cache_or_session.disk_nbytes)} on disk"
+    return text
+
+
+class _Streamer(TextStreamer):
+    """Prints the reply as it comes, and notes when each token came."""
+
+    def __init__(self, tokenizer: Any, on_first_token: Callable[[], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._on_first_token = on_first_token
+        self._start = time.perf_counter()
+        self._times: list[float] = []
+
+    def put(self, value: Any) -> None:
+        if not self.next_tokens_are_prompt:
+            if not self._times:
+                self._on_first_token()
+            self._times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        show(text, end="\n" if stream_end else "")
+
+    def speed(self) -> str:
+        count, first, last = len(self._times), self._times[0], self._times[-1]
+        text = f"{count} new tokens: the first after {first - self._start:.2f} s"
+        if count > 1:
+            text += f", then {(count - 1) / (last - first):.1f} tokens/s"
+        return text

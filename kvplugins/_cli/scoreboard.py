@@ -16,16 +16,16 @@ def show_scores(
 ) -> None:
     """`scores[spec][task]` is the harness's: it has keys such as `acc,none`, a metric and the filter that it read."""
     rows = []
-    for task, found in next(iter(scores.values())).items():
-        for key in found:
+    first_policy = next(iter(scores.values()))  # all have the same tasks and metrics
+    for task, metrics in first_policy.items():
+        for key in metrics:
             metric, comma, answer_filter = key.partition(",")
             if not comma or metric.endswith("_stderr"):
                 continue
             label = metric if answer_filter == "none" else f"{metric} ({answer_filter})"
             better = _DIRECTIONS[higher_is_better.get(task, {}).get(metric)]
-            cells = [
-                _cell(own[task][key], own[task].get(f"{metric}_stderr,{answer_filter}")) for own in scores.values()
-            ]
+            error_key = f"{metric}_stderr,{answer_filter}"
+            cells = [_cell(tasks[task][key], tasks[task].get(error_key)) for tasks in scores.values()]
             rows.append((task, str(documents.get(task, "")), label, better, *cells))
     show_table(("task", "documents", "metric", "better", *scores), rows, numeric=(1, *range(4, 4 + len(scores))))
 

@@ -1,78 +1,49 @@
-"""`kvplugins serve`. It imports the server only when it runs, so that the other commands need none."""
+"""`kvplugins serve`: refuses all that it can before the weights load, then starts the server of `hf/serving/`."""
 
 import errno
 import os
 import socket
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+from kvplugins_cli.commands import ServeOptions
 
 from .._errors import KVPluginsError
 from .._pool.folder import Folder
 from .._sizes import parse_size
 from ..hf import build
-from .loading import Model, check_folder, check_json, checked_load
-from .repeats import Command
-
-_PASSED_ON = "options of transformers serve"  # a key of the context's `meta`
-
-
-class ServeCommand(Command):
-    """Has the options of `transformers serve` after our own, and hands their values over in `context.meta`."""
-
-    _their_names: tuple[str, ...] = ()
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        from ..hf.serving import options
-
-        if not self._their_names:
-            theirs = options.declared()
-            self._their_names = tuple(option.name for option in theirs)
-            self.params = [*self.params, *theirs]
-        rest = super().parse_args(ctx, args)
-        ctx.meta[_PASSED_ON] = {name: ctx.params.pop(name) for name in self._their_names}
-        return rest
+from ..hf.serving import options as their_options
+from ..hf.serving.settings import PoolSettings
+from .loading import check_folder, check_json, checked_load
 
 
-def serve(
-    context: typer.Context,
-    model: Model,
-    policy: Annotated[
-        str | None, typer.Option("--policy", "-p", metavar="SPEC", help="Else the model's, or auto.")
-    ] = None,
-    cache_size: Annotated[str, typer.Option(metavar="SIZE", help="Memory for the prefixes that are kept.")] = "2GiB",
-    spill_to: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keeps what leaves memory, also across restarts.")
-    ] = None,
-    disk_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that --spill-to holds.")] = "16GiB",
-) -> None:
-    """Serve a model through the OpenAI API, and reuse every prefix.
+def options_of_transformers() -> list[Any]:
+    """For the parser, which accepts them beside ours."""
+    return their_options.declared()
 
-    This is `transformers serve` with a pool attached. The options from --attn-implementation on are that command's.
-    It has more, which are refused here: those for continuous batching, compiling, decisions and unloading.
-    """
-    from ..hf.serving import options
 
-    passed_on = context.meta[_PASSED_ON]
-    options.check_installed()
-    options.check(passed_on)
-    max_bytes, max_disk_bytes = parse_size(cache_size, "--cache-size"), parse_size(disk_size, "--disk-size")
+def run(options: ServeOptions) -> None:
+    model = options.model
+    passed_on = options.passed_on
+    their_options.check_installed()
+    their_options.check(passed_on)
+    max_bytes = parse_size(options.cache_size, "--cache-size")
+    max_disk_bytes = parse_size(options.disk_size, "--disk-size")
     _check_address(passed_on["host"], passed_on["port"])
 
-    from ..hf.serving import server  # only now, since it fails without the extra
-    from ..hf.serving.settings import PoolSettings
+    from ..hf.serving import server  # only now, since it fails without the packages that were checked above
 
     if model.startswith(("/", ".", "~")) and not model.endswith(".gguf"):
         check_folder(model)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         check_json(Path(model, name))
-    config = checked_load("config", model, lambda name, **_: server.read_config(name, passed_on["trust_remote_code"]))
-    if policy is not None:
-        build.plan(config, policy)  # a bad spec is refused before the weights load
-    if spill_to is not None:
-        spill_to = Folder(spill_to, max_disk_bytes).path  # and so is a folder that cannot be made or written to
-    server.serve(model, config, PoolSettings(policy, max_bytes, spill_to, max_disk_bytes), passed_on)
+    config = checked_load("config", model, lambda: server.read_config(model, passed_on["trust_remote_code"]))
+    if options.policy is not None:
+        build.plan(config, options.policy)  # refuses a bad spec
+    spill_to = None
+    if options.spill_to is not None:
+        spill_to = Folder(options.spill_to, max_disk_bytes).path  # refuses a folder that cannot be made or written to
+    server.serve(model, config, PoolSettings(options.policy, max_bytes, spill_to, max_disk_bytes), passed_on)
 
 
 def _check_address(host: str, port: int) -> None:

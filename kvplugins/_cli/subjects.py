@@ -1,23 +1,19 @@
 """What `compare`, `diff` and `eval` measure: a decoder, its policies, and the tokens of a text."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 from torch import Tensor
 
 from .._errors import KVPluginsError
 from ..hf import build
 from .loading import load_config
 
-Specs = Annotated[
-    list[str] | None, typer.Option("--policy", "-p", metavar="SPEC", help="Repeat it, or list specs after it.")
-]
-MoreSpecs = Annotated[list[str] | None, typer.Argument(metavar="[SPEC]...", hidden=True)]
 _MAX_CHARS_PER_TOKEN = 64  # so that a huge file need not be tokenized whole
 
 
 def all_specs(policy: list[str] | None, more: list[str] | None) -> list[str]:
+    """Each spec of `--policy a b --policy c`, once. The parser gives `b` as an argument, in `more`."""
     return list(dict.fromkeys([*(policy or []), *(more or [])]))
 
 
@@ -34,6 +30,5 @@ def decoder_config(model: str, specs: list[str]) -> Any:
 
 
 def first_tokens(tokenizer: Any, text: str, most: int) -> Tensor:
-    return torch.tensor(
-        tokenizer(text[: most * _MAX_CHARS_PER_TOKEN], verbose=False).input_ids[:most], dtype=torch.long
-    )
+    ids = tokenizer(text[: most * _MAX_CHARS_PER_TOKEN], verbose=False).input_ids
+    return torch.tensor(ids[:most], dtype=torch.long)

@@ -7,7 +7,7 @@ from typing import Any
 from .._errors import KVPluginsError
 
 
-def find(given: list[str], folder: Path | None, metadata: dict[str, Any]) -> tuple[Any, list[str]]:
+def find_tasks(given: list[str], folder: Path | None, metadata: dict[str, Any]) -> tuple[Any, list[str]]:
     """The harness's task manager, and the names for it to load."""
     from lm_eval.tasks import TaskManager
 
@@ -17,9 +17,10 @@ def find(given: list[str], folder: Path | None, metadata: dict[str, Any]) -> tup
     if folder is not None and not folder.is_dir():
         raise KVPluginsError(f"--include-path needs a folder of task files, and {str(folder)!r} is not a folder.")
     manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
-    if not set(asked) <= set(manager.all_subtasks):  # only then, since it reads thousands of files
+    if not set(asked) <= set(manager.all_subtasks):  # only then add the harness's own, thousands of files
         manager = TaskManager(include_path=folder, metadata=metadata)
-    return manager, list(dict.fromkeys(name for pattern in asked for name in _matches(pattern, manager)))
+    found = [name for pattern in asked for name in _matches(pattern, manager)]
+    return manager, list(dict.fromkeys(found))
 
 
 def _matches(pattern: str, manager: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import _get_template_variables
 
-MAX_SALT_LENGTH = 256
+_MAX_SALT_LENGTH = 256
 
 # A request's generation_config becomes the keywords of `generate`. This lists what is allowed, not what is not, so
 # that a new keyword of transformers, or a model's own, stays out until somebody has looked at it.
@@ -24,15 +24,17 @@ _SETTINGS = (
     # Beams, and drafts from the prompt.
     *("num_beams", "length_penalty", "early_stopping", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
 )
-_INERT = ("transformers_version", "_from_model_config")  # GenerationConfig.to_json_string writes these
+_WITHOUT_EFFECT = ("transformers_version", "_from_model_config")  # GenerationConfig.to_json_string writes these
 
-_NOT_A_PATH = re.compile(r"https?://|data:\w+/[\w.+-]+(;[\w.=-]+)*;base64,")
+_URL = re.compile(r"https?://|data:\w+/[\w.+-]+(;[\w.=-]+)*;base64,")
 
 
 def checked_salt(salt: object) -> str | None:
-    if salt is None or (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH and _is_unicode(salt)):
+    if salt is None:
+        return None
+    if isinstance(salt, str) and 0 < len(salt) <= _MAX_SALT_LENGTH and _is_unicode(salt):
         return salt
-    raise ValueError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters, or be left out.")
+    raise ValueError(f"cache_salt must be a string of 1 to {_MAX_SALT_LENGTH} characters, or be left out.")
 
 
 def _is_unicode(text: str) -> bool:
@@ -50,7 +52,7 @@ def check_generation_config(text: object) -> None:
     if not isinstance(settings, dict):
         raise ValueError("generation_config must be a string that holds a JSON object, such as '{\"top_k\": 20}'.")
     for name, value in settings.items():
-        changes_nothing = name in _INERT or (name == "use_cache" and value is True)
+        changes_nothing = name in _WITHOUT_EFFECT or (name == "use_cache" and value is True)
         if name not in _SETTINGS and not changes_nothing:
             raise ValueError(
                 f"A request cannot set {name[:80]!r} in generation_config: the server chooses the cache and the code "
@@ -84,8 +86,12 @@ def check_media(messages: list[dict[str, Any]]) -> None:
     """`messages` are as a processor gets them. It would open a `url` that is a path."""
     for message in messages:
         for part in message["content"]:
-            if "url" in part and not (isinstance(part["url"], str) and _NOT_A_PATH.match(part["url"])):
+            if "url" in part and not _is_url(part["url"]):
                 raise ValueError(
                     f"A request cannot name a file on the server. Give each {part['type']} as an http(s) URL or a "
                     "base64 data: URL, and give input_audio its format."
                 )
+
+
+def _is_url(value: object) -> bool:
+    return isinstance(value, str) and _URL.match(value) is not None

@@ -18,7 +18,7 @@ _SECONDS_TO_FLUSH = 120
 
 @dataclass
 class Reuse:
-    """One request's dealings with the pool."""
+    """What one request sends to the pool, and what it hears back."""
 
     salt: str | None
     cached_tokens: int = 0
@@ -49,6 +49,7 @@ class PooledClient(EngineClient):
 
     @staticmethod
     def start_process(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        runner.logger.info("Starting the model's process, which imports torch and then loads the weights")
         try:
             process, *queues = EngineClient.start_process(*args, **kwargs)
         except RuntimeError as error:

@@ -54,7 +54,7 @@ class Responses(_Pooled, ResponseHandler):
 
 
 class Refused:
-    """Decisions would ignore the policy, and transcriptions take no salt."""
+    """Stands for two endpoints: decisions would ignore the policy, and transcriptions take no salt."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -67,6 +67,8 @@ class Refused:
 
 
 class OneModel(ModelManager):
+    """Lets `/load_model` load only the model of the command line."""
+
     def load_model_streaming(self, model: str) -> Any:
         self.get_engine(model)  # refuses any other model with a 400, before the stream has begun with a 200
         return super().load_model_streaming(model)

@@ -26,18 +26,15 @@ def check_installed() -> None:
     if not (is_serve_available() and is_accelerate_available()):
         raise KVPluginsError(
             "The server needs accelerate, fastapi, openai and uvicorn. Run pip install 'kvplugins[serve]' "
-            "(or pip install '.[serve]' in a checkout)."
+            "(or pip install accelerate fastapi openai pillow uvicorn)."
         )
 
 
 def declared() -> list[Any]:
-    """Its options, read from its own signature so that a new one needs no change here. Help hides the refused."""
+    """Its options, read from its own signature so that a new one needs no change here."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command()(Serve)
-    options: list[Any] = [item for item in typer.main.get_command(app).params if item.param_type_name == "option"]
-    for option in options:
-        option.hidden = _why_refused(option.name) is not None
-    return options
+    return [item for item in typer.main.get_command(app).params if item.param_type_name == "option"]
 
 
 def check(values: Mapping[str, Any]) -> None:
@@ -59,4 +56,7 @@ def check(values: Mapping[str, Any]) -> None:
 
 
 def _why_refused(name: str) -> str | None:
-    return next((reason for pattern, reason in _REFUSED.items() if fnmatch(name, pattern)), None)
+    for pattern, reason in _REFUSED.items():
+        if fnmatch(name, pattern):
+            return reason
+    return None

@@ -20,7 +20,7 @@ from ..._spec import PREFIX
 from ..asked import Asked, default_of
 from .settings import PoolSettings
 
-_logger = logging.getLogger("transformers.cli.serving.kvplugins")  # under the server's own, so --log-level applies
+logger = logging.getLogger("transformers.cli.serving.kvplugins")  # under the server's own, so --log-level applies
 
 
 class Reply(NamedTuple):
@@ -33,12 +33,12 @@ def install(settings: PoolSettings) -> None:
     """Have this process attach a pool to the model that it is about to load."""
     model_manager.GenerateRunner = partial(PooledRunner, settings)
     model_manager.logger.addFilter(_is_worth_logging)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python would report as leaked when we exit
+    tqdm.set_lock(threading.RLock())  # tqdm's own lock is a semaphore, which Python would report as leaked at exit
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """The command reports a failed load in one line. Its traceback is for --log-level debug."""
-    return record.msg != "Loading the model failed" or _logger.isEnabledFor(logging.DEBUG)
+    return record.msg != "Loading the model failed" or logger.isEnabledFor(logging.DEBUG)
 
 
 class PooledRunner(GenerateRunner):
@@ -71,13 +71,15 @@ class PooledRunner(GenerateRunner):
 
     def _send_with_cached_tokens(self, ids: list[int], tokens: list[int], finished: list[tuple[int, Any]]) -> None:
         """This runs on the thread that generated, before its next request. So `pool.reused` is this request's."""
-        replies = [
-            (request_id, result if isinstance(result, Exception) else Reply(result, self._pool.reused))
-            for request_id, result in finished
-        ]
+        replies: list[tuple[int, Exception | Reply]] = []
+        for request_id, result in finished:
+            if isinstance(result, Exception):
+                replies.append((request_id, result))
+            else:
+                replies.append((request_id, Reply(result, self._pool.reused)))
         self._send_results(ids, tokens, replies)
-        if finished and _logger.isEnabledFor(logging.DEBUG):
-            _logger.debug("A request ended, %s", self._pool_summary())
+        if finished and logger.isEnabledFor(logging.DEBUG):
+            logger.debug("A request ended, %s", self._pool_summary())
 
 
 class _WatchedModel:
@@ -109,10 +111,9 @@ class _WatchedModel:
 
 
 def _attach_pool(model: Any, settings: PoolSettings) -> Pool:
-    if settings.spec:
-        asked = Asked(settings.spec)
-    else:
-        asked = default_of(model) or Asked("auto")
+    asked = Asked(settings.spec) if settings.spec else default_of(model)
+    if asked is None:
+        asked = Asked("auto")
     # A checkpoint's own defaults must not take requests round the pool.
     model.generation_config.update(cache_implementation=None, cache_config=None, use_cache=True)
     pool = Pool(
@@ -124,8 +125,10 @@ def _attach_pool(model: Any, settings: PoolSettings) -> Pool:
         **asked.options,
     )
     pool.attach()
-    policy = asked.spec.removeprefix(PREFIX) + (f" with {asked.options}" if asked.options else "")
-    _logger.info("Serving under the policy %s, from a pool of %s bytes", policy, f"{settings.max_bytes:,}")
+    policy = asked.spec.removeprefix(PREFIX)
+    if asked.options:
+        policy += f" with {asked.options}"
+    logger.info("Serving under the policy %s, from a pool of %s bytes", policy, f"{settings.max_bytes:,}")
     return pool
 
 
@@ -138,7 +141,7 @@ def _flush_on_sigterm(pool: Pool) -> None:
         try:
             pool.flush()
         except Exception:
-            _logger.exception("Writing the pool to its spill folder failed")
+            logger.exception("Writing the pool to its spill folder failed")
             os._exit(1)
         os._exit(0)  # the other threads wait for requests for ever
 

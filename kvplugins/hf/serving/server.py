@@ -45,14 +45,18 @@ def serve(model: str, config: Any, settings: PoolSettings, options: dict[str, An
         raise KVPluginsError(f"transformers serve cannot start: {error}") from error
 
 
-def _is_no_cancellation(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """uvicorn says how many requests it has cut short, and would then show a traceback for each."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+    if not record.exc_info:
+        return True
+    _, error, _ = record.exc_info
+    return not isinstance(error, asyncio.CancelledError)
 
 
 class _PooledServe(Serve):
     def __init__(self, model: str, config: Any, settings: PoolSettings, options: dict[str, Any]) -> None:
-        self._config, self._settings = config, settings
+        self._config = config
+        self._settings = settings
         super().__init__(model, **options)  # this calls one of the two methods below
 
     def run(self, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +65,7 @@ class _PooledServe(Serve):
         # After its shutdown, uvicorn raises the signal again. By default, that would skip the interpreter's cleanup.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         vars(uvicorn)["Config"] = partial(uvicorn.Config, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
-        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         super().run(*args, **kwargs)
 
     def run_api_servers(self, count: int) -> None:
@@ -72,4 +76,5 @@ class _PooledServe(Serve):
         self.generation_state.context_length(self._config)  # refuses a --max-model-len before the weights load
         self.generation_state.pool_settings = self._settings  # the model's process gets a copy of this object
         for (module, name), replacement in _REPLACEMENTS.items():
-            setattr(*compat.locate(f"cli.serving.{module}", name), replacement)
+            owner, attribute = compat.locate(f"cli.serving.{module}", name)
+            setattr(owner, attribute, replacement)
