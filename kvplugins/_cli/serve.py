@@ -12,17 +12,20 @@ from .._errors import KVPluginsError
 from .._pool.folder import Folder
 from .._sizes import parse_size
 from ..hf import build
-from ..hf.serving import options as their_options
 from ..hf.serving.settings import PoolSettings
 from .loading import check_folder, check_json, checked_load
 
 
 def options_of_transformers() -> list[Any]:
     """For the parser, which accepts them beside ours."""
+    from ..hf.serving import options as their_options  # only now, since an old transformers may lack what it imports
+
     return their_options.declared()
 
 
 def run(options: ServeOptions) -> None:
+    from ..hf.serving import options as their_options
+
     model = options.model
     passed_on = options.passed_on
     their_options.check_installed()
