@@ -3,6 +3,7 @@
 import json
 from functools import cache
 from pathlib import Path
+from unittest import SkipTest
 
 import torch
 import transformers
@@ -10,6 +11,10 @@ from transformers import AutoConfig
 
 CONFIGS = json.loads((Path(__file__).parent / "data" / "tiny_configs.json").read_text())
 SMALL_KIVI = "kivi(bits=8, residual=2, group_size=2)"
+
+RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
+CACHE = "cache" if RELEASE >= (5, 24) else "past_key_values"
+NEVER = 10**6  # an end token that no model writes; older releases cannot look up a prompt without one
 
 # A model for each kind of layer.
 KINDS = {
@@ -32,7 +37,20 @@ def config(name, **changes):
     return AutoConfig.for_model(name, **(CONFIGS[name]["kwargs"] | changes))
 
 
+def first_release(name):
+    """The first release of transformers on which we serve this model, as docs/supported-models.md has it."""
+    kinds = set(CONFIGS[name].get("layer_types") or ())
+    if any("compressed" in kind for kind in kinds):
+        return 5, 26
+    if name in ("doge", "megatron-bert", "roformer"):
+        return 5, 18
+    is_plain = kinds <= {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
+    return (5, 5) if is_plain and name not in ("rwkv", "xlstm") else (5, 25)
+
+
 def build(name, attention=None, seed=0, **changes):
+    if name not in transformers.CONFIG_MAPPING or first_release(name) > RELEASE:
+        raise SkipTest(f"{name} needs a later transformers than {transformers.__version__}")
     torch.manual_seed(seed)
     options = {"attn_implementation": attention} if attention else {}
     return getattr(transformers, CONFIGS[name]["auto"]).from_config(config(name, **changes), **options).eval()
@@ -52,7 +70,14 @@ def left_padded(lengths, seed=0):
 
 
 def generate(model, ids, spec=None, new=6, mask=None, **options):
-    """Greedy unless told otherwise. Returns generate's output with its logits stacked as [batch, step, vocab]."""
+    """Greedy unless told otherwise. Returns generate's output with its logits stacked as [batch, step, vocab].
+
+    The option and the output's field are `cache` on every release.
+    """
+    if options.get("prompt_lookup_num_tokens") and RELEASE < (5, 25):
+        options.setdefault("eos_token_id", NEVER)
+    if "cache" in options:
+        options[CACHE] = options.pop("cache")
     if spec:
         options["cache_implementation"] = f"plugin:{spec}"
     if ids is not None:
@@ -61,6 +86,8 @@ def generate(model, ids, spec=None, new=6, mask=None, **options):
     torch.manual_seed(1)
     output = model.generate(return_dict_in_generate=True, output_logits=True, **options)
     output.logits = torch.stack(output.logits, 1)
+    if CACHE != "cache":
+        output.cache = output.get(CACHE)
     return output
 
 

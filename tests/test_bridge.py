@@ -8,7 +8,7 @@ import transformers
 
 import kvplugins
 from kvplugins.hf import patches
-from models import SMALL_KIVI, assert_same_state, build, close, generate, left_padded, tiny, tokens
+from models import CACHE, SMALL_KIVI, assert_same_state, build, close, generate, left_padded, tiny, tokens
 
 
 def test_cache_config_holds_options_and_overrides():
@@ -36,7 +36,7 @@ def test_a_generation_config_argument():
     config = transformers.GenerationConfig(
         cache_implementation="plugin:full", max_new_tokens=2, return_dict_in_generate=True
     )
-    assert tiny("llama").generate(tokens(5), config).cache.plan.spec == "full"
+    assert tiny("llama").generate(tokens(5), config)[CACHE].plan.spec == "full"
 
 
 def test_pipeline(folder, kernel_calls):
@@ -95,7 +95,7 @@ def test_a_model_that_prepares_its_own_cache_does_not_ignore_a_spec():
 
 def test_a_missing_place_names_the_supported_versions(monkeypatch):
     monkeypatch.delattr(transformers.GenerationMixin, "_prepare_cache_for_generation")
-    with pytest.raises(kvplugins.KVPluginsError, match="transformers >= 5.26"):
+    with pytest.raises(kvplugins.KVPluginsError, match="transformers >= 5.5"):
         patches.install()
 
 

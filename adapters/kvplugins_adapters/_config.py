@@ -14,7 +14,7 @@ def decoder_of(config: Any) -> Any:
 
 def config_of(decoder: Any, layer: kvplugins.Layer) -> Any:
     """The decoder's config as one layer sees it. T5's lists only as many layers as its encoder has."""
-    listed = decoder.per_layer_config
+    listed = getattr(decoder, "per_layer_config", None) or ()  # not every release of transformers has it
     return listed[layer.index] if layer.index < len(listed) else decoder
 
 

@@ -57,4 +57,8 @@ def attention_sizes(config: Any, sliding: bool, query_heads: int | None) -> dict
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         heads = 1
     dim = size("head_dim", "attention_head_dim", "d_kv", "dim_head") or size("hidden_size") // query_heads
+    if not sliding and size("global_head_dim"):  # Gemma 4, unless its config lists each layer's sizes
+        dim = size("global_head_dim")
+        if getattr(config, "attention_k_eq_v", False):
+            heads = size("num_global_key_value_heads") or heads
     return {"heads": heads, "key_dim": dim, "value_dim": size("v_head_dim") or dim}

@@ -8,7 +8,7 @@ from unittest import SkipTest
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import kvplugins
 
@@ -51,6 +51,8 @@ class Generated(NamedTuple):
 @cache
 def tiny_model(kind: str, device: torch.device) -> Any:
     model_type, options = _MODELS[kind]
+    if model_type not in CONFIG_MAPPING:
+        raise SkipTest(f"this release of transformers has no {model_type}")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | options))
@@ -119,6 +121,8 @@ def _plan_real(subject: Subject) -> None:
     refusals = []
     for is_tiny in (True, False):
         for model_type, options in _MODELS.values():
+            if model_type not in CONFIG_MAPPING:
+                continue
             config = AutoConfig.for_model(model_type, **(_COMMON | options if is_tiny else {}))
             try:
                 kvplugins.plan(config, subject.spec)

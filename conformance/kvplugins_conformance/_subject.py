@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -148,7 +149,10 @@ class Subject:
     @cached_property
     def choices_of_auto(self) -> set[type]:
         """The classes of the policies that fill in where a spec names no codec or whole part."""
-        plans = [kvplugins.plan(self.config(kind)) for kind in ("hybrid", "indexed")]
+        plans = []
+        for kind in ("full", "hybrid", "indexed"):
+            with suppress(kvplugins.KVPluginsError):  # a kind that needs a later transformers has no checks either
+                plans.append(kvplugins.plan(self.config(kind)))
         return {type(choice) for plan in plans for layer in plan.layers for choice in (layer.codec, *layer.parts)}
 
     def cache(self, kind: str, width: int = WIDTH, heads: int = HEADS) -> Any:

@@ -12,6 +12,7 @@ from .._errors import KVPluginsError
 from .._plan import Plan
 from .._planner import make_plan
 from .._registry import registry
+from . import compat
 from .cache import PluginCache, PluginEncoderDecoderCache
 from .frequencies import loaded_rotations
 from .layers import first_description
@@ -59,7 +60,7 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
         facts["device"] = accelerator.type
     layers = architecture.layers if architecture.takes_cache else ()
     layers = tuple(replace(layer, rotation=rotations.get(layer.rotation, layer.rotation), **facts) for layer in layers)
-    return replace(architecture, layers=layers)
+    return replace(architecture, layers=tuple(compat.with_cached_sizes(config, layer) for layer in layers))
 
 
 def plan(model: Any, spec: str = "auto", **options: Any) -> Plan:

@@ -16,12 +16,14 @@ from .._masks import wider_masks
 from .._parts import IndexUpdate, KVPart, storage_bytes
 from .._plan import Plan
 from .._storage.engine import Engine
+from . import compat
 from .cross import CrossCache
 from .stack import LayerStack
 
 _EVERY_TOKEN = 2**31 - 1
 
 
+@compat.with_older_methods
 class PluginCache(LayerStack, DynamicCache):
     """A cache whose layers follow a plan. It derives from `DynamicCache` only because some models check for that."""
 

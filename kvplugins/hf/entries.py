@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from .._errors import KVPluginsError
-from . import prompt_learning
+from . import compat, prompt_learning
 from .asked import asked_by, cache_argument, default_of, given_options
 from .cache import decoder_cache
 from .calls import Call, running
@@ -22,6 +22,7 @@ _PREPARE = "_prepare_cache_for_generation"
 def track_call(generate: Function) -> Function:
     """Give the other wrappers one record per call of transformers' usual `generate`."""
 
+    @compat.taking_cache_by_its_new_name
     @wraps(generate)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(kwargs.get("custom_generate"), str):  # it only loads a function, which `track_custom` follows
@@ -51,6 +52,7 @@ def track_custom(load: Function) -> Function:
     return wrapper
 
 
+@compat.taking_cache_by_its_new_name
 def _run_custom(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     call = _begin(kwargs["model"] if "model" in kwargs else args[0], args, kwargs)
     call.delegates = True
@@ -81,6 +83,7 @@ def _track_class(cls: type) -> None:
     if inspect.isgeneratorfunction(inspect.unwrap(generate)) or inspect.iscoroutinefunction(generate):
         return  # its work happens after it has returned
 
+    @compat.taking_cache_by_its_new_name
     @wraps(generate)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _begin(self, args, kwargs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
+from . import compat
 from .cache import decoder_cache
 from .calls import Call, running
 
@@ -60,8 +61,8 @@ def continuation_logits(model: Any, cache: Any, ids: Tensor, new: int, scored: i
     if not model.config.is_encoder_decoder:
         return _forward(model, cache, ids, None, new, scored, 0, {})
     # The cache keeps what the decoder makes of the encoder's output, so only the first call's matters.
-    output = model(encoder_outputs=_encoded(model, ids), decoder_input_ids=ids[:, -new:], cache=cache, use_cache=True)
-    return output.logits[:, -scored:]
+    inputs = {"encoder_outputs": _encoded(model, ids), "decoder_input_ids": ids[:, -new:], compat.CACHE: cache}
+    return model(**inputs, use_cache=True).logits[:, -scored:]
 
 
 @torch.no_grad()
@@ -84,7 +85,7 @@ def _forward(
     prompt_end: int,
     others: Mapping[str, Any],
 ) -> Tensor:
-    kwargs: dict[str, Any] = {"cache": cache, "use_cache": True, **others}
+    kwargs: dict[str, Any] = {compat.CACHE: cache, "use_cache": True, **others}
     if mask is not None and bool(mask.all()):
         mask = None
     if takes_position_ids(model) and "position_ids" not in others:

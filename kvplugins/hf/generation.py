@@ -12,7 +12,7 @@ from .._architecture import is_recurrent, long_from
 from .._errors import KVPluginsError
 from .._planner import make_plan, options_like
 from .._spec import parse
-from . import prompt_learning
+from . import compat, prompt_learning
 from .asked import Asked, is_spec, without_spec
 from .build import build_cache, describe
 from .cache import PluginCache, decoder_cache
@@ -44,7 +44,7 @@ def prepare_cache(prepare: Function) -> Function:
         call = tracked or Call(self)
         sizes = dict(zip(("generation_mode", "batch_size", "max_cache_length"), args)) | kwargs
         call.max_tokens = sizes.get("max_cache_length") or 0
-        has_cache = model_kwargs.get("cache") is not None
+        has_cache = model_kwargs.get(compat.CACHE) is not None
         if is_spec(spec := config.cache_implementation):
             if has_cache and not tracked:
                 raise KVPluginsError(f"generate got both a cache and {spec!r}. Pass only one of them.")
@@ -55,8 +55,8 @@ def prepare_cache(prepare: Function) -> Function:
             _build(call, call.asked, config, model_kwargs)
             config.cache_implementation = config.cache_config = None
         config.cache_config = without_spec(config.cache_config)
-        if (cache := decoder_cache(model_kwargs.get("cache"))) is not None:
-            call.cache, call.whole_cache = cache, model_kwargs["cache"]
+        if (cache := decoder_cache(model_kwargs.get(compat.CACHE))) is not None:
+            call.cache, call.whole_cache = cache, model_kwargs[compat.CACHE]
             _ready(call, cache, config, model_kwargs, **sizes)
         return prepare(self, config, model_kwargs, *args, **kwargs)
 
@@ -65,13 +65,13 @@ def prepare_cache(prepare: Function) -> Function:
 
 def _build(call: Call, asked: Asked, config: Any, model_kwargs: dict[str, Any]) -> None:
     drafted = config.prompt_lookup_num_tokens or 0  # prompt lookup may draft past the end
-    max_tokens = max(call.max_tokens + 1 + drafted, config.max_cache_len or 0)
+    max_tokens = max(call.max_tokens + 1 + drafted, compat.max_cache_len(config))
     if config.is_assistant and call.outer:  # a draft model keeps its cache until the main model is done
         max_tokens += call.outer.max_tokens
     plan = make_plan(call.model, describe(call.model, max_tokens), asked.spec, asked.options)
     gives_way = asked.is_auto and (call.refuses_cache or prompt_learning.replaces_cache(call.model))
     if plan.architecture.takes_cache and not gives_way:
-        model_kwargs["cache"] = build_cache(plan)
+        model_kwargs[compat.CACHE] = build_cache(plan)
     for asker in call.askers(asked.spec):
         asker.is_pending = False
 
@@ -82,12 +82,12 @@ def guide_with_ours(get_logits: Function) -> Function:
     @wraps(get_logits)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         call, context = current(self.model), self.unconditional_context
-        if call and call.cache is not None and context["use_cache"] and context["cache"] is None:
+        if call and call.cache is not None and context["use_cache"] and context[compat.CACHE] is None:
             plan, prompt = call.cache.plan, context["input_ids"]
             if plan.architecture.takes_cache:
                 architecture = describe(call.model, call.max_tokens + (1 if prompt is None else prompt.shape[1]))
                 options = options_like(plan.overrides, plan.calibrations.values())
-                context["cache"] = build_cache(make_plan(call.model, architecture, plan.spec, options))
+                context[compat.CACHE] = build_cache(make_plan(call.model, architecture, plan.spec, options))
         return get_logits(self, *args, **kwargs)
 
     return wrapper
@@ -107,6 +107,10 @@ def _ready(
         raise KVPluginsError(
             "A kvplugins cache cannot work with use_cache=False, which PEFT's X-LoRA also sets. Drop one of the two."
         )
+    if config.is_assistant:
+        compat.require(compat.DRAFT_CACHE)
+    if cache.is_compileable:
+        compat.check_fixed_shapes(call.model.config)
     config.use_cache = True  # some models' configs turn it off by default
     cache.check_whole()
     speculates = generation_mode == GenerationMode.ASSISTED_GENERATION
@@ -117,7 +121,7 @@ def _ready(
     encoder_decoder = cache.plan.architecture.encoder_decoder
     mask = model_kwargs.get("decoder_attention_mask" if encoder_decoder else "attention_mask")
     prefix = cache.plan.architecture.prefix_tokens + virtual
-    length = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
+    length = compat.prompt_length(config, mask)
     rows = batch_size * max(config.num_beams, config.num_return_sequences)
     seen = cache.get_seq_length()
     if seen and rows % cache.batch_size:
@@ -180,7 +184,7 @@ def prepare_inputs(prepare: Function) -> Function:
             name = "past_key_values" if "past_key_values" in kwargs else "cache"
             if name in kwargs and kwargs[name] is None:  # Phi-3 starts again when its rotary scale changes
                 call.cache.refill()
-                kwargs[name] = call.whole_cache
+                kwargs[name], kwargs["next_sequence_length"] = call.whole_cache, None
             elif call.speculates_after:
                 prompt = kwargs.get("inputs_embeds")
                 prompt = (args[0] if args else kwargs["input_ids"]) if prompt is None else prompt

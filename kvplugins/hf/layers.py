@@ -19,6 +19,7 @@ def first_description(config: Any, model: Any | None) -> Architecture:
     """Layers with their kinds, windows and attention, but no parts or sizes. `model` is None if it is not loaded."""
     decoder = config.get_text_config(decoder=True)
     types = compat.layer_types(decoder)
+    compat.check_model(decoder, types)
     depth = getattr(decoder, "num_decoder_layers", None)
     if depth and (config.is_encoder_decoder or getattr(config, "is_decoder", False)):
         types = types[:1] * depth  # for T5's family and ProphetNet, transformers counts the encoder's layers

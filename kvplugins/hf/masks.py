@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from . import compat
 from .asked import cache_argument
 from .cache import decoder_cache
 from .memory import check_fixed_buffers
@@ -28,6 +29,8 @@ def pass_padding(preprocess: Function) -> Function:
         if ours.length_limit is not None and ours.is_compileable:
             is_flash = "flash" in (config._attn_implementation or "")
             if not torch.compiler.is_compiling():
+                if is_flash:
+                    compat.require(compat.FLASH_ON_FIXED_SHAPES)
                 check_fixed_buffers(ours, inputs_embeds, has_dense_mask=not is_flash)
             if is_flash and attention_mask is None:
                 # Flash attention reads as many keys as its mask is long. Without one, it reads the empty slots too.

@@ -2,9 +2,10 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._errors import KVPluginsError
 from . import compat
@@ -56,21 +57,29 @@ ENTRIES = (
 def install() -> None:
     """Wrap all the places, or none if one of `PLACES` is missing. Calling it again does nothing."""
     compat.check_version()
-    found = [(*compat.locate(place.module, place.name), place.wrapper) for place in PLACES]
+    places = [place for place in PLACES if compat.should_have(place.module, place.name)]
+    found = [(*compat.locate(place.module, place.name), place.wrapper) for place in places]
     for place in ENTRIES:
         with suppress(KVPluginsError):
             found.append((*compat.locate(place.module, place.name), place.wrapper))
+    shims = compat.generation_shims()
     import_module(".pytree", __package__).register()
     for owner, attribute, wrapper in found:
-        original = getattr(owner, attribute)
-        if is_classmethod := inspect.ismethod(original):
-            original = original.__func__
-        if hasattr(original, "_kvplugins"):
-            continue
         module, name = wrapper.split(".")
-        wrapped = getattr(import_module(f".{module}", __package__), name)(original)
-        wrapped._kvplugins = True
-        setattr(owner, attribute, classmethod(wrapped) if is_classmethod else wrapped)
-        for name, loaded in list(sys.modules.items()):  # models that have already imported it by name
-            if name.startswith("transformers") and getattr(loaded, "__dict__", {}).get(attribute) is original:
-                setattr(loaded, attribute, wrapped)
+        _wrap(owner, attribute, getattr(import_module(f".{module}", __package__), name))
+    for shim in shims:
+        _wrap(*shim)
+
+
+def _wrap(owner: Any, attribute: str, wrap: Callable[..., Any]) -> None:
+    original = getattr(owner, attribute)
+    if is_classmethod := inspect.ismethod(original):
+        original = original.__func__
+    if hasattr(original, "_kvplugins"):
+        return
+    wrapped = wrap(original)
+    wrapped._kvplugins = True
+    setattr(owner, attribute, classmethod(wrapped) if is_classmethod else wrapped)
+    for name, loaded in list(sys.modules.items()):  # models that have already imported it by name
+        if name.startswith("transformers") and getattr(loaded, "__dict__", {}).get(attribute) is original:
+            setattr(loaded, attribute, wrapped)

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .._errors import KVPluginsError
+from . import compat
 from .cache import PluginCache, decoder_cache
 from .calls import current
 
@@ -24,6 +25,8 @@ def guard_peft() -> None:
 def guard_steps(call: Callable[..., Any], owner: type = PreTrainedModel) -> Callable[..., Any]:
     """Wrap the call that `owner` inherits. The outermost call that is given one of our caches is its step."""
 
+    @compat.taking_cache_by_its_new_name
+    @compat.leaving_no_keys_behind
     @wraps(call)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = super(owner, self).__call__  # type: ignore[arg-type]  # looked up now, since tracers replace it
