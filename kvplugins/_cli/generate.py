@@ -12,7 +12,7 @@ from .._session.arguments import checked_tokens
 from .._session.session import Session
 from .._spec import PREFIX
 from .._tools.text import read_text
-from ..hf import build
+from ..hf import build, compat
 from ..hf.asked import Asked, default_of
 from .loading import Device, Dtype, Model, check_length, load_config, load_model, load_tokenizer, token_count
 from .terminal import show, size, tell
@@ -80,7 +80,7 @@ def generate(
         tell(f"Session: reused {holder.reused:,} of {ids.shape[1]:,} prompt tokens; saved to {session}")
     else:
         options |= {"cache_implementation": asked.spec, "cache_config": asked.options}
-        holder = loaded.generate(ids, return_dict_in_generate=True, **options).cache
+        holder = loaded.generate(ids, return_dict_in_generate=True, **options).get(compat.CACHE)
 
     times, stored = streamer.times, "the model's own state"
     if hasattr(holder, "nbytes"):

@@ -14,6 +14,7 @@ from typing import Any
 from .._identity.digests import digest
 from .._identity.value import Identity
 from .._rounding import BETWEEN_MACHINES
+from ..hf import compat
 from ..hf.survey import RELEASE
 
 _VERSION_1_SAMPLES = 8192
@@ -42,6 +43,9 @@ def autocast(metadata: Mapping[str, str]) -> str | None:
 def difference(metadata: Mapping[str, str], identity: Identity, model: Any) -> str | None:
     """How `model`, which has `identity`, differs from the one that a file describes."""
     if reason := _config_difference(json.loads(metadata["config"]), _config(identity)):
+        return reason
+    release = json.loads(metadata["model"])["transformers"] if "model" in metadata else None
+    if reason := compat.cached_form_difference(model.config, release):
         return reason
     if int(metadata["version"]) == 1:
         return None if metadata["weights"] == _version_1_weights(model) else "its weights or their dtype differ"

@@ -14,7 +14,7 @@ from .._identity.reading import Reading
 from .._identity.value import Identity
 from .._plan import Plan
 from .._planner import options_like
-from ..hf import peft
+from ..hf import compat, peft
 from . import arguments
 from .folders import with_usable_folders
 from .prompt import Prompt
@@ -79,7 +79,7 @@ class Session:
         if not turn.is_reusable:
             self._prefix.roll_back(0)
         if not isinstance(output, Tensor):
-            output["cache"] = None  # it stays the session's
+            output[compat.CACHE] = None  # it stays the session's
         return output
 
     def fork(self) -> "Session":
