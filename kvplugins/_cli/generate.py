@@ -17,7 +17,7 @@ from .._session.arguments import checked_tokens
 from .._session.session import Session
 from .._spec import PREFIX
 from .._tools.text import read_text
-from ..hf import build
+from ..hf import build, compat
 from ..hf.asked import Asked, default_of
 from .loading import check_length, load_config, load_model, load_tokenizer
 from .progress import counting_tokens, showing_progress
@@ -59,7 +59,8 @@ def run(options: GenerateOptions) -> None:
         }
         if session is None:
             settings |= {"cache_implementation": asked.spec, "cache_config": asked.options}
-            memory = _memory(model.generate(ids, return_dict_in_generate=True, **settings).cache)
+            output = model.generate(ids, return_dict_in_generate=True, **settings)
+            memory = _memory(output.get(compat.CACHE))
         else:
             session.generate(ids, **settings)
             memory = _memory(session)
