@@ -20,6 +20,7 @@ from ._calibratable import Calibratable, Sample
 from ._errors import KVPluginsError
 from ._fixed.part import FixedKV
 from ._parts import IndexPart, IndexUpdate, KVPart, Part, StatePart
+from ._plan import LayerPlan, Plan
 from ._policy import (
     Attention,
     Codec,
@@ -45,8 +46,9 @@ from ._calibration.calibrate import calibrate
 from ._pool.pool import Pool
 from ._pool.stats import PoolStats
 from ._session.session import Session
-from ._tools.diff import diff
+from ._tools.diff import DiffReport, Divergence, diff
 from .hf.build import make_cache, plan
+from .hf.cache import PluginCache, PluginEncoderDecoderCache
 
 __version__ = _version("kvplugins")
 
@@ -57,15 +59,21 @@ __all__ = [
     "Calibratable",
     "Carrier",
     "Codec",
+    "DiffReport",
+    "Divergence",
     "FixedKV",
     "IndexPart",
     "IndexUpdate",
     "KVPart",
     "KVPluginsError",
     "Layer",
+    "LayerPlan",
     "Part",
     "PartPolicy",
     "Placement",
+    "Plan",
+    "PluginCache",
+    "PluginEncoderDecoderCache",
     "Policy",
     "Pool",
     "PoolStats",

@@ -123,7 +123,7 @@ def is_recurrent(architecture: Architecture) -> bool:
     return any("state" in (layer.parts or ()) for layer in architecture.layers)
 
 
-def long_from(architecture: Architecture, real: Tensor) -> int | None:
+def rope_switch_length(architecture: Architecture, real: Tensor) -> int | None:
     """The length, with padding, at which the first row passes `rope_switch`. None if no row gets that far.
 
     `real` is `[batch, tokens]`, and is 0 for padding.

@@ -28,12 +28,12 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default_factory()
 
 
-def plain(value: Any) -> Any:
+def as_spec_value(value: Any) -> Any:
     """An option given in Python or JSON, as a spec would give it: a path becomes a string, and a list a tuple."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        return tuple(plain(item) for item in value)
+        return tuple(as_spec_value(item) for item in value)
     return value
 
 

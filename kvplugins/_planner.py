@@ -15,7 +15,7 @@ from ._errors import KVPluginsError
 from ._layer_planner import Labelled, LayerPlanner, PlannedLayer
 from ._masks import wider_masks
 from ._notes import compilation_notes
-from ._options import fields_of, instantiate, plain
+from ._options import as_spec_value, fields_of, instantiate
 from ._overrides import Override, read_overrides
 from ._plan import CROSS_ATTENTION, LayerPlan, Plan
 from ._policy import Window
@@ -107,7 +107,7 @@ def _with_options(terms: list[Term], options: dict[str, Any]) -> list[Term]:
     (term,) = terms
     if twice := options.keys() & term.options.keys():
         raise KVPluginsError(f"The option {min(twice)} is given both in the spec and beside it. Give it once.")
-    added = {str(name): plain(value) for name, value in options.items()}
+    added = {str(name): as_spec_value(value) for name, value in options.items()}
     return [Term(term.name, term.options | added)]
 
 

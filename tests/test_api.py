@@ -6,21 +6,33 @@ A line is a name, perhaps followed by a signature, by ` (abstract)`, or for the 
 import ast
 import inspect
 import re
+import typing
 from functools import cache
 from typing import NamedTuple
 
 import pytest
 import typer
+from kvplugins_cli import app
 
 import kvplugins
 import kvplugins_conformance
 from fixtures import DATA
-from kvplugins_cli import app
 from models import SMALL_KIVI, config, layers_config, tiny, tokens
 
 LINE = re.compile(r"(?P<name>[^(:]+?(?::\w+)?)(?P<signature>\(.*?\))?(?P<abstract> \(abstract\))?(?:: (?P<usage>.+))?")
 # A cache also has the members of transformers' class, and some for the host's own use. Only listed ones are promised.
 CACHE_OBJECTS = ("cache.", "cache_layer.", "encoder_decoder_cache.")
+# Exported for annotations. Users do not construct them, and `results` and `caches` list their members.
+RESULTS = (
+    "Case",
+    "DiffReport",
+    "Divergence",
+    "LayerPlan",
+    "Plan",
+    "PluginCache",
+    "PluginEncoderDecoderCache",
+    "Result",
+)
 
 
 class Entry(NamedTuple):
@@ -78,14 +90,15 @@ def exports():
     for module in (kvplugins, kvplugins_conformance):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            has_signature = inspect.isfunction(value.__init__ if inspect.isclass(value) else value)
+            is_result = name in RESULTS
+            has_signature = inspect.isfunction(value.__init__ if inspect.isclass(value) else value) and not is_result
             yield Entry(path, signature(value) if has_signature else None)
-            if inspect.isclass(value):
+            if inspect.isclass(value) and not is_result:
                 yield from members(path, value)
 
 
 def results():
-    """What the public functions return. Their classes have no public name, so the prefixes here are only labels."""
+    """What the public functions return. The prefixes are the labels that api.txt uses for their classes."""
     plan = kvplugins.plan(layers_config("full"))
     report = kvplugins.diff(tiny("llama"), tokens(8), SMALL_KIVI, steps=1, tolerance=1e-9)
     case = kvplugins_conformance.cases("auto")[0]
@@ -195,6 +208,16 @@ def test_no_addition_asks_more_of_a_released_class_or_command():
             assert entry.inherited and name in was_abstract, f"{entry.name} is new, so it needs a default"
         if entry.name not in names and " ".join(entry.name.split()[:2]) in names:
             assert "required" not in (entry.usage or ""), f"{entry.name} is new, so it needs a default"
+
+
+@pytest.mark.parametrize("module", [kvplugins, kvplugins_conformance])
+def test_our_classes_that_public_functions_return_are_exported(module):
+    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+        returned = inspect.get_annotations(function, eval_str=True)["return"]
+        assert returned is not typing.Any, function
+        for cls in (returned, *typing.get_args(returned)):
+            if inspect.isclass(cls) and cls.__module__.startswith("kvplugins"):
+                assert getattr(module, cls.__name__, None) is cls
 
 
 def test_nothing_else_looks_public():

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from kvplugins_cli import main
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -17,7 +18,6 @@ import models
 from kvplugins import KVPluginsError
 from kvplugins._format import files
 from kvplugins.hf import shipped
-from kvplugins_cli import main
 from kvplugins_policies.kivi import Kivi
 
 TEXT = models.tokens(128, seed=9)

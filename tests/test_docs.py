@@ -12,13 +12,13 @@ import pytest
 import torch
 import transformers
 import typer
+from kvplugins_cli import app, main
 
 import kvplugins
-from kvplugins._cli import app, main
 from kvplugins.hf.patches import ENTRIES, PLACES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("CHANGELOG.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LINES = "The ferry leaves at nine, and it returns at five.\nIts owner keeps a list of every boat.\n"
 TEXT_FILES = {"book.txt": 4 * LINES, "report.txt": 2 * LINES, "prompts.txt": LINES, "short.txt": LINES}
@@ -30,7 +30,6 @@ ONLY_PARSED = re.compile(
     r"""^kvplugins\ serve\b          # never returns
     | ^kvplugins\ conformance\b      # takes minutes
     | --device\ cuda\b               # needs a GPU
-    | --policy\ mine\b               # needs the reader's own package to be installed
     """,
     re.VERBOSE,
 )

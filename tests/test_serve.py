@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -19,10 +20,9 @@ from pathlib import Path
 import openai
 import pytest
 import transformers
+from kvplugins_cli import main
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.cli.serve import Serve
-
-from kvplugins_cli import main
 
 NEW = 8
 LIMIT = 300_000
@@ -161,7 +161,7 @@ def model_folder(folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # all that the client says of completions
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-def test_a_server_and_its_restart(model_folder, tmp_path):
+def test_a_server_and_its_restart(model_folder, tmp_path, monkeypatch):
     """One test, because a start takes many seconds and pytest-xdist would start a fixture's server in each worker."""
     spill, defaults = tmp_path / "spill", Path(model_folder, "generation_config.json")
     edit_json(defaults, cache_config={"kvplugins": "full"})
@@ -173,6 +173,7 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
         check_concurrent_requests_get_their_own_counts(server)
         check_the_policy_runs(server)
         check_refused_requests(server)
+        check_the_example_in_the_docs(server, tmp_path, monkeypatch)
         check_leaving_frees_the_model(server)
         server.complete(DOCUMENT + "Who?", False, cache_salt="kept")
         with server.send("endless", prompt="Go on", max_tokens=LIMIT):  # it must not hold up the spill folder
@@ -191,6 +192,16 @@ def test_a_server_and_its_restart(model_folder, tmp_path):
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
         assert set(spill.rglob("*")) - spilled
+
+
+def check_the_example_in_the_docs(server, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "pool.md").read_text()
+    example = page.split("```py\n")[1].split("```")[0]
+    assert "localhost:8000" in example
+    example = example.replace("localhost:8000", f"127.0.0.1:{server.port}")
+    (tmp_path / "client.py").write_text(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", server.path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    runpy.run_path(tmp_path / "client.py")
 
 
 def check_every_endpoint_reuses(server):

@@ -16,7 +16,7 @@ an *oracle*, which is a plain list of tokens for each row, and expect the two to
     following a score  _eviction, _alone, _choices, _counts
 """
 
-from ._cases import cases
+from ._cases import Case, Result, cases
 from ._programs import replay
 
-__all__ = ["cases", "replay"]
+__all__ = ["Case", "Result", "cases", "replay"]

@@ -18,6 +18,7 @@ from ._verdicts import expect, expect_close, expect_equal
 
 _SCALE = 0.3
 _SOFTCAP = 1.5
+_BIASES = "a mask of biases"
 
 
 class Call(NamedTuple):
@@ -95,18 +96,23 @@ def check_attention(
     requests = {name: (given, _SCALE) for name, given in masks.items()}
     if keys.dtype == torch.float32:
         requests["scores too large for a plain exp"] = masks["a boolean mask"], 8.0
+    # A fixed-shape part stores its columns in rings, so the codec's calls have them in another order than `keys`.
+    is_reordered = any(part.compileable and part.part == "kv" for part in layer.parts)
 
     with calls_of_attend(layer.codec) as calls:
         for name, (given, scale) in requests.items():
             truth = scaled_dot_product_attention(query, keys, values, given, scale=scale, enable_gqa=True)
             found = scaled_dot_product_attention(query, *answer.kv, given, scale=scale, enable_gqa=True)
             expect_equal("the dtype of attention", truth.dtype, found.dtype)
+            if is_reordered and name == _BIASES:
+                # A query of padding sees nothing, so a finite mask gives it the mean of all columns, of which a ring
+                # has another number. No model reads that result: it only has to be finite.
+                is_padding = ~masks["a boolean mask"].any(-1, keepdim=True)
+                truth = torch.where(is_padding, found.nan_to_num(0, 0, 0), truth)
             # A lossy codec may compute its scores in 16 bits, so its error grows with them.
             growth = scale / _SCALE if layer.tolerance else 1
             expect_close(f"attention with {name}", truth.nan_to_num(), found, tolerance * growth)
     answered = [call.is_answered for call in calls]
-    # A fixed-shape part stores its columns in rings, so the codec's calls have them in another order than `keys`.
-    is_reordered = any(part.compileable and part.part == "kv" for part in layer.parts)
     if not calls or is_reordered:
         return answered
 
@@ -116,7 +122,7 @@ def check_attention(
         for name, given in masks.items():
             variations[name] = {"mask": given}
     for name, fields in _optional_fields(understood(layer), query, generator).items():
-        variations[name] = {"mask": masks["a mask of biases"], **fields}
+        variations[name] = {"mask": masks[_BIASES], **fields}
     for name, fields in variations.items():
         attention = replace(calls[0].attention, **fields)
         truth = _plain_attention(attention, keys, values)
@@ -166,7 +172,7 @@ def _masks(
     masks = {
         "a boolean mask": visible,
         "an additive mask": torch.zeros(visible.shape, dtype=query.dtype).masked_fill(~visible, -torch.inf),
-        "a mask of biases": biases.masked_fill(~visible, torch.finfo(query.dtype).min),
+        _BIASES: biases.masked_fill(~visible, torch.finfo(query.dtype).min),
         "a mask for each head": visible & (torch.rand(heads, queries, length, generator=generator) < 0.7),
         "a query that sees nothing": blind,
     }

@@ -11,13 +11,14 @@ from kvplugins_cli.commands import ServeOptions
 from .._errors import KVPluginsError
 from .._pool.folder import Folder
 from .._sizes import parse_size
-from ..hf import build
+from ..hf import build, compat
 from ..hf.serving.settings import PoolSettings
 from .loading import check_folder, check_json, checked_load
 
 
 def options_of_transformers() -> list[Any]:
     """For the parser, which accepts them beside ours."""
+    compat.require(compat.SERVE)
     from ..hf.serving import options as their_options  # only now, since an old transformers may lack what it imports
 
     return their_options.declared()

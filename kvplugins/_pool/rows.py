@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._architecture import long_from
+from .._architecture import rope_switch_length
 from .._errors import Unservable
 from .._parts import KVPart, Part
 from .._plan import LayerPlan, Plan
@@ -39,7 +39,7 @@ def taken_apart(model: Any, plan: Plan, prompt: Prompt) -> list[Prompt]:
         raise Unservable("padding after a real token")
     if min(lengths) < 2 or (len(lengths) > _MANY_ROWS and sum(lengths) < _SHORT_TOKENS * len(lengths)):
         raise Unservable("a batch of short rows")
-    if long_from(architecture, mask) and (architecture.rope_drifts or is_padded):
+    if rope_switch_length(architecture, mask) and (architecture.rope_drifts or is_padded):
         raise Unservable("a batch whose longest row changes the rotation of all")
     if is_padded and not _can_pad_model(model, plan):
         raise Unservable(_CANNOT_PAD)

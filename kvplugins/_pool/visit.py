@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._architecture import long_from
+from .._architecture import rope_switch_length
 from .._session.arguments import Request
 from .._session.prefix import Prefix
 from .._session.prompt import Prompt
@@ -31,7 +31,7 @@ _READ_PER_SAVED = 16  # reading so many tokens from a file takes well under the 
 @contextmanager
 def visiting(holdings: Holdings, served: Served, maker: Maker, prompt: Prompt, salt: str | None) -> Iterator["Visit"]:
     """`prompt` is one row without padding. If the call fails, only its own fork is lost."""
-    is_long = long_from(maker.plan.architecture, prompt.mask) is not None
+    is_long = rope_switch_length(maker.plan.architecture, prompt.mask) is not None
     claim = Claim(maker.realm(salt, is_long), key_of(prompt.tokens))
     try:
         visit = Visit(holdings, served, maker, prompt, claim)
@@ -158,7 +158,7 @@ class Visit:
 
     def _keep(self, is_branch: bool = False) -> None:
         """Give the pool a fork of the prefix as it is now, unless no later prompt could use that."""
-        is_long = self.turn.splits.long_from is not None
+        is_long = self.turn.splits.rope_switch_length is not None
         serves_no_other_length = is_long and self._maker.plan.architecture.rope_drifts
         if not len(self.prefix) or not self.turn.is_reusable or serves_no_other_length:
             return

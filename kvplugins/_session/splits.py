@@ -11,7 +11,7 @@ that reaches the end of the prompt, which `generate` runs itself. Three things r
 
 from collections.abc import Iterator
 
-from .._architecture import Architecture, is_recurrent, long_from
+from .._architecture import Architecture, is_recurrent, rope_switch_length
 from .._errors import KVPluginsError
 from .prompt import Prompt
 
@@ -30,7 +30,7 @@ class Splits:
         recurrent = is_recurrent(architecture) or architecture.carrier is not None
         # Recurrent layers ignore the mask of a single token, so these columns must go with others.
         self._never_alone = (mask == 0).any(0).cpu() & recurrent
-        self.long_from = long_from(architecture, mask)
+        self.rope_switch_length = rope_switch_length(architecture, mask)
         """The point from which this prompt is long, or None if it never is."""
         self.last = mask.shape[1] - 1
         """The latest point at which the final pass may start."""
@@ -38,7 +38,7 @@ class Splits:
             if not self.last:
                 raise KVPluginsError("A recurrent model cannot mask a sequence of one token. Drop the padded rows.")
             self.last = 0 if self._restarts else self.last - 1
-        if self.long_from and architecture.rope_drifts:
+        if self.rope_switch_length and architecture.rope_drifts:
             self.last = 0
         if self.last in self._images:
             self.last = self._images.start
@@ -62,8 +62,8 @@ class Splits:
             return False
         if self._restarts and self._never_alone[start:].any():
             return False
-        if self.long_from:
-            return start >= self.long_from
+        if self.rope_switch_length:
+            return start >= self.rope_switch_length
         return not held_is_long
 
     def whole_chunks(self, start: int) -> int:
@@ -90,8 +90,8 @@ class Splits:
             stop = end
         else:
             stop = start + 1
-        if self.long_from:  # every pass must see that the sequence is a long one
-            stop = max(stop, self.long_from)
+        if self.rope_switch_length:  # every pass must see that the sequence is a long one
+            stop = max(stop, self.rope_switch_length)
         for picture in self._pictures:
             if picture.start < stop < picture.stop:
                 return picture.stop

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._architecture import long_from
+from .._architecture import rope_switch_length
 from .._errors import Unservable
 from .._identity.value import Identity
 from .._plan import Plan
@@ -136,7 +136,7 @@ class Turn:
 
     def _is_long(self, tokens: Tensor) -> bool:
         """Whether the model gives these tokens the rotation of a long sequence."""
-        return long_from(self._plan.architecture, tokens != PADDING) is not None
+        return rope_switch_length(self._plan.architecture, tokens != PADDING) is not None
 
     def _if_at_prompt_end(self, action: Callable[[], None]) -> None:
         cache = self.prefix.cache

@@ -83,7 +83,7 @@ def build_cache(plan: Plan) -> Any:
     return PluginEncoderDecoderCache(cache) if plan.architecture.encoder_decoder else cache
 
 
-def make_cache(model: Any, spec: str = "auto", **options: Any) -> Any:
+def make_cache(model: Any, spec: str = "auto", **options: Any) -> PluginCache | PluginEncoderDecoderCache:
     """Make an empty `transformers.Cache` for a model or its config.
 
     `options` are those of a one-policy spec, and `layers`: a dict from indices or slices to specs that replace `spec`.

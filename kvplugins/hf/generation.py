@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.generation.configuration_utils import GenerationMode
 
-from .._architecture import is_recurrent, long_from
+from .._architecture import is_recurrent, rope_switch_length
 from .._errors import KVPluginsError
 from .._planner import make_plan, options_like
 from .._spec import parse
@@ -164,7 +164,7 @@ def _check_chunks(cache: PluginCache, size: int, mask: Any, length: int) -> None
         raise KVPluginsError(
             "Recurrent layers ignore the mask of a single token, so a padded batch needs a prefill_chunk_size above 1."
         )
-    long = long_from(architecture, torch.ones(1, length) if mask is None else mask)
+    long = rope_switch_length(architecture, torch.ones(1, length) if mask is None else mask)
     if long and seen + size < long and not architecture.rope_drifts:
         raise KVPluginsError(
             f"This model rotates all keys anew past {architecture.rope_switch} tokens, which the first chunk does not "

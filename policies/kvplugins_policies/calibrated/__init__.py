@@ -1,4 +1,4 @@
-"""A transform codec that is fitted to the model, and attended packed. docs/calibration.md explains it.
+"""A transform codec that is fitted to the model, and attended packed. docs/concepts.md explains it.
 
 KVTC (arXiv 2511.01815) stores caches by a related transform, and unpacks them to attend. The codes are those of
 trellis-coded quantization (Marcellin and Fischer, 1990).
