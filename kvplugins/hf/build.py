@@ -26,9 +26,30 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
         raise KVPluginsError(
             f"Expected a transformers model or config, not {type(model).__name__}. Load one with from_pretrained."
         )
+    architecture, built_in = _adapted(config, model if isinstance(model, torch.nn.Module) else None)
+
+    if max_tokens:
+        max_tokens += architecture.prefix_tokens
+    facts: dict[str, Any] = {"max_tokens": max_tokens}
+    rotations = {}
+    if isinstance(model, torch.nn.Module):
+        loaded: Any = model
+        facts |= {"dtype": loaded.dtype, "device": loaded.device.type.replace("meta", "cpu")}
+        rotations = loaded_rotations(model, architecture.layers, built_in.layers)
+        if hasattr(loaded, "generate") and not loaded._supports_default_dynamic_cache():
+            architecture = replace(architecture, takes_cache=False)
+    elif accelerator := torch.accelerator.current_accelerator(check_available=True):
+        facts["device"] = accelerator.type
+    layers = architecture.layers if architecture.takes_cache else ()
+    layers = tuple(replace(layer, rotation=rotations.get(layer.rotation, layer.rotation), **facts) for layer in layers)
+    return replace(architecture, layers=tuple(compat.with_cached_sizes(config, layer) for layer in layers))
+
+
+def _adapted(config: Any, model: torch.nn.Module | None) -> tuple[Architecture, Architecture]:
+    """The description after all adapters, and that after the built-in ones alone, whose priority is negative."""
     if not registry().adapters:
         raise KVPluginsError(" ".join(["No adapter is installed. Reinstall kvplugins with pip.", *registry().failures]))
-    architecture = first_description(config, model if isinstance(model, torch.nn.Module) else None)
+    architecture = first_description(config, model)
     claims = sorted(registry().adapters, key=lambda claim: claim.value.priority)
     built_in = architecture
     for priority, peers in groupby(claims, lambda claim: claim.value.priority):
@@ -47,20 +68,7 @@ def describe(model: Any, max_tokens: int | None = None) -> Architecture:
             )
         if priority < 0:
             built_in = architecture
-
-    facts: dict[str, Any] = {"max_tokens": max_tokens and max_tokens + architecture.prefix_tokens}
-    rotations = {}
-    if isinstance(model, torch.nn.Module):
-        loaded: Any = model
-        facts |= {"dtype": loaded.dtype, "device": loaded.device.type.replace("meta", "cpu")}
-        rotations = loaded_rotations(model, architecture.layers, built_in.layers)
-        if hasattr(loaded, "generate") and not loaded._supports_default_dynamic_cache():
-            architecture = replace(architecture, takes_cache=False)
-    elif accelerator := torch.accelerator.current_accelerator(check_available=True):
-        facts["device"] = accelerator.type
-    layers = architecture.layers if architecture.takes_cache else ()
-    layers = tuple(replace(layer, rotation=rotations.get(layer.rotation, layer.rotation), **facts) for layer in layers)
-    return replace(architecture, layers=tuple(compat.with_cached_sizes(config, layer) for layer in layers))
+    return architecture, built_in
 
 
 def plan(model: Any, spec: str = "auto", **options: Any) -> Plan:

@@ -74,8 +74,8 @@ class PluginCache(LayerStack, DynamicCache):
             kv.mark_prompt_end(self.prompt_end, self.scores_whole_prompts)
         result = layer.update(keys, values)
         if self._shares_budgets:
-            step = result[0].step if isinstance(result[0], Handle) else None
-            if isinstance(step, Step) and step.listeners:
+            step = _step_of(result[0])
+            if step and step.listeners:
                 step.listeners.append(lambda asked: self._share_if_due(kv))
             else:
                 self._share_if_due(kv)
@@ -102,7 +102,7 @@ class PluginCache(LayerStack, DynamicCache):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update_outside_graph(self, keys: Tensor, values: Tensor, index: int) -> tuple[Tensor, Tensor]:
         keys, values = self.update(keys, values, index)
-        step = keys.step if isinstance(keys, Handle) and isinstance(keys.step, Step) else None
+        step = _step_of(keys)
         if self._wider_masks or (step and (step.snapshot.has_columns_to_hide or step.listeners)):
             raise KVPluginsError(
                 "Under torch.compile the host cannot see queries or make a mask for each layer, which this plan needs. "
@@ -125,8 +125,10 @@ class PluginCache(LayerStack, DynamicCache):
         return self.status.changing()
 
     def _next_kv(self, index: int) -> KVPart:
+        """Those of the next layer that has keys and values. The first layer follows the last."""
         count = len(self.layers)
-        return next(kv for step in range(1, count + 1) if (kv := self.layers[(index + step) % count].kv))
+        following = (self.layers[(index + distance) % count] for distance in range(1, count + 1))
+        return next(layer.kv for layer in following if layer.kv)
 
     def _reserve(self, tokens: int) -> None:
         for layer in self.layers:
@@ -152,7 +154,8 @@ class PluginCache(LayerStack, DynamicCache):
             return query_length, 0
         if (covered := self._wider_masks.get(layer.plan.layer.index)) is None:
             return layer.get_mask_sizes(query_length)
-        start = covered.start(seen := layer.get_seq_length())
+        seen = layer.get_seq_length()
+        start = covered.start(seen)
         return seen + query_length - start, start
 
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
@@ -293,6 +296,13 @@ class PluginEncoderDecoderCache(EncoderDecoderCache):
                 layer.keys, layer.values = layer.keys.to(device), layer.values.to(device)
                 layer.device = layer.keys.device
         return self
+
+
+def _step_of(keys: Tensor) -> Step | None:
+    """The step that the engine's handle stands for, or None for any other tensor."""
+    if isinstance(keys, Handle) and isinstance(keys.step, Step):
+        return keys.step
+    return None
 
 
 def decoder_cache(cache: object) -> PluginCache | None:

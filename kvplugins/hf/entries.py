@@ -14,9 +14,9 @@ from . import compat, prompt_learning
 from .asked import asked_by, cache_argument, default_of, given_options
 from .cache import decoder_cache
 from .calls import Call, running
+from .overrides import may_build, prepares_ours
 
 Function = Callable[..., Any]
-_PREPARE = "_prepare_cache_for_generation"
 
 
 def track_call(generate: Function) -> Function:
@@ -28,7 +28,7 @@ def track_call(generate: Function) -> Function:
         if isinstance(kwargs.get("custom_generate"), str):  # it only loads a function, which `track_custom` follows
             return generate(self, *args, **kwargs)
         call = _begin(self, args, kwargs)
-        if call.is_pending and not _prepares_ours(type(self)):
+        if call.is_pending and not prepares_ours(type(self)):
             call.check_built()
         if (ours := decoder_cache(cache_argument(kwargs))) is not None and ours.get_seq_length():
             # Without a mask, generate would feed the decoder's cached tokens again.
@@ -64,7 +64,8 @@ def track_subclasses(init_subclass: Function) -> Function:
     """Follow the `generate` of every model class that has its own, whether it is defined already or later."""
     classes = [PreTrainedModel]
     while classes:
-        _track_class(cls := classes.pop())
+        cls = classes.pop()
+        _track_class(cls)
         classes += cls.__subclasses__()
 
     @wraps(init_subclass)
@@ -88,7 +89,7 @@ def _track_class(cls: type) -> None:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _begin(self, args, kwargs)
         call.delegates = True
-        if call.is_pending and not _may_build(type(self), generate):
+        if call.is_pending and not may_build(type(self), generate):
             # As one stage of a model whose other stages take the spec, it may well have no cache.
             call.is_pending = call.asked is not None and call.askers(call.asked.spec) == [call]
             call.check_built()
@@ -108,10 +109,12 @@ def _begin(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         default: Any = outer.asked._replace(is_default=not outer.is_pending or outer.asked.is_default)
     else:
         default = default_of(model)
-    asked, given = asked_by(model, args, kwargs, default), cache_argument(kwargs)
+    asked = asked_by(model, args, kwargs, default)
+    given = cache_argument(kwargs)
 
     if given is None:
-        call.asked, call.is_pending = asked, asked is not None and not asked.is_auto
+        call.asked = asked
+        call.is_pending = asked is not None and not asked.is_auto
     elif asked and not asked.is_default:
         raise KVPluginsError(f"generate got both a cache and {asked.spec!r}. Pass only one of them.")
     is_ours = decoder_cache(given) is not None
@@ -119,7 +122,9 @@ def _begin(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         raise KVPluginsError("cache_config cannot change a cache that is already made. Give its options to make_cache.")
     if (is_ours or call.is_pending) and prompt_learning.replaces_cache(model):
         cause = "PEFT's prefix tuning puts a DynamicCache with its learned prefix in the place of any other cache"
-        raise KVPluginsError(f"{cause}. Call generate without a cache.") if is_ours else call.refusal(cause)
+        if is_ours:
+            raise KVPluginsError(f"{cause}. Call generate without a cache.")
+        raise call.refusal(cause)
     return call
 
 
@@ -154,45 +159,6 @@ def _watching_forwards(call: Call) -> Iterator[None]:
     # A loop that calls the model's parts goes round the hook.
     if call.is_pending or not (was_used or call.cache is None or call.cache.get_seq_length()):
         raise refusal
-
-
-def _prepares_ours(cls: type) -> bool:
-    """Whether the class prepares its cache with transformers' usual method, or with one that calls that."""
-    prepare = getattr(cls, _PREPARE, None)
-    if prepare is getattr(GenerationMixin, _PREPARE):
-        return True
-    return any("prepare" in name and "cache" in name for name in _names_in(prepare) - {"_prepare_static_cache"})
-
-
-def _may_build(cls: type, generate: Function) -> bool:
-    """Whether a model's own `generate` may lead to the usual preparation of a cache, by the names in its code.
-
-    This only lets a refusal come before the model runs. What it misses is refused when the call returns.
-    """
-    names: set[str] = set()
-    functions = [generate]
-    while functions:
-        new = _names_in(function := functions.pop()) - names
-        names |= new
-        for name in new:
-            found = inspect.getattr_static(cls, name, inspect.unwrap(function).__globals__.get(name))
-            if inspect.isfunction(found) and not _is_library(found):
-                functions.append(found)
-    return "generate" in names or (_PREPARE in names and _prepares_ours(cls))
-
-
-def _is_library(function: Function) -> bool:
-    """Whether it belongs to torch or to the core of transformers, and so not to one model."""
-    module = function.__module__ or ""
-    return module.startswith(("torch.", "transformers.")) and not module.startswith("transformers.models.")
-
-
-def _names_in(function: Any) -> set[str]:
-    """The attributes and globals that a function mentions, in its inner functions too."""
-    codes = [inspect.unwrap(function).__code__] if inspect.isfunction(function) else []
-    for code in codes:
-        codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
-    return {name for code in codes for name in code.co_names}
 
 
 def refuse_in_batching(function: Function) -> Function:

@@ -12,6 +12,8 @@ from .cache import decoder_cache
 from .memory import check_fixed_buffers
 
 Function = Callable[..., Any]
+_LATER_ARGUMENTS = (compat.CACHE, "position_ids", "layer_idx", "encoder_hidden_states")
+"""Those of `_preprocess_mask_arguments` after the mask, which its callers pass by position."""
 
 
 def pass_padding(preprocess: Function) -> Function:
@@ -19,13 +21,14 @@ def pass_padding(preprocess: Function) -> Function:
 
     @wraps(preprocess)
     def wrapper(config: Any, inputs_embeds: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = decoder_cache(args[0] if args else cache_argument(kwargs))
-        is_cross = (args[3] if len(args) > 3 else kwargs.get("encoder_hidden_states")) is not None
+        given = {**dict(zip(_LATER_ARGUMENTS, args)), **kwargs}
+        ours = decoder_cache(cache_argument(given))
+        is_cross = given.get("encoder_hidden_states") is not None
         if ours is None or is_cross:
             return preprocess(config, inputs_embeds, attention_mask, *args, **kwargs)
 
         rows, new = inputs_embeds.shape[:2]
-        ours.note_pass(attention_mask, args[1] if len(args) > 1 else kwargs.get("position_ids"), rows, new)
+        ours.note_pass(attention_mask, given.get("position_ids"), rows, new)
         if ours.length_limit is not None and ours.is_compileable:
             is_flash = "flash" in (config._attn_implementation or "")
             if not torch.compiler.is_compiling():

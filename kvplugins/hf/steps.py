@@ -46,10 +46,17 @@ def begin_outside_the_graph(get_compiled_call: Callable[..., Any]) -> Callable[.
 
     @wraps(get_compiled_call)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled, call = get_compiled_call(self, *args, **kwargs), current(self)
+        compiled = get_compiled_call(self, *args, **kwargs)
+        call = current(self)
         if call is None or (cache := call.cache) is None or cache.is_initialized:
             return compiled
-        return lambda *args, **kwargs: (compiled if cache.is_initialized else self)(*args, **kwargs)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if cache.is_initialized:
+                return compiled(*args, **kwargs)
+            return self(*args, **kwargs)
+
+        return forward
 
     return wrapper
 
@@ -57,9 +64,12 @@ def begin_outside_the_graph(get_compiled_call: Callable[..., Any]) -> Callable[.
 def _step(cache: PluginCache, whole_cache: Any, run: Callable[[], Any]) -> Any:
     status = cache.status
     status.check_whole()
-    was_empty, lengths = status.rows < 0, cache.lengths_to_return_to()
+    was_empty = status.rows < 0
+    lengths = cache.lengths_to_return_to()
     # The mark comes first and is cleared last, so a second Ctrl-C can only make the cache refuse.
-    status.is_touched, status.only_appended, status.interrupted = False, True, True
+    status.is_touched = False
+    status.only_appended = True
+    status.interrupted = True
     try:
         status.is_stepping = True
         output = run()
