@@ -101,11 +101,7 @@ class LayerPlanner:
             check_tolerance(choice.policy)
             for slot in _slots_of(choice.policy, layer):
                 if slot in slots:
-                    what = slot if slot in _ENGINE_SLOTS else f"{slot} part"
-                    raise KVPluginsError(
-                        f"{slots[slot].label} and {label} cannot be combined: both set the {what} of layer "
-                        f"{layer.index}. Drop one."
-                    )
+                    raise _clash(slots[slot], choice, slot, layer)
                 slots[slot] = choice
                 applies = True
         return applies
@@ -148,6 +144,18 @@ def _label_of(name: str, policy: Policy) -> str:
         if option != ATTACHED and value != getattr(type(policy), option, ...):
             options[option] = value
     return str(Term(name, options))
+
+
+def _clash(first: _Choice, second: _Choice, slot: str, layer: Layer) -> KVPluginsError:
+    """The error for two policies that want the same slot."""
+    whole_parts = [choice for choice in (first, second) if isinstance(choice.policy, PartPolicy)]
+    if slot not in _ENGINE_SLOTS:
+        cause = f"both set the {slot} part of layer {layer.index}"
+    elif len(whole_parts) == 1:
+        cause = f"{whole_parts[0].label} stores layer {layer.index} by itself, and takes no {slot}"
+    else:
+        cause = f"both set the {slot} of layer {layer.index}"
+    return KVPluginsError(f"{first.label} and {second.label} cannot be combined: {cause}. Drop one.")
 
 
 def _slots_of(policy: Policy, layer: Layer) -> list[str]:

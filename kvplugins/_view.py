@@ -68,8 +68,12 @@ class View:
 
         It is summed over the queries, and averaged over the query heads that share a stored head.
         """
-        if self.queries is None or self.query_positions is None or not self.queries.shape[2]:
+        if self.queries is None or self.query_positions is None:
             raise KVPluginsError("view.attention() needs queries. Give the score needs = ('queries',) and a window.")
+        if not self.queries.shape[2]:
+            raise KVPluginsError(
+                "view.attention() uses the queries of the latest `window` tokens. Give the score a window above 0."
+            )
         rows, heads, tokens, _ = self.keys.shape
         query_heads, query_count = self.queries.shape[1:3]
         keys = self.keys.float()

@@ -121,7 +121,7 @@ def test_a_score_cannot_damage_the_cache_through_its_view(fed):
         ({"needs": ("hidden_states",)}, "needs must be a tuple"),
         ({"score": lambda self, view: view.keys}, "score must return"),
         ({"score": lambda self, view: view.attention()}, "needs queries"),
-        ({"needs": ("queries",), "score": lambda self, view: view.attention()}, "and a window"),
+        ({"needs": ("queries",), "score": lambda self, view: view.attention()}, "a window above 0"),
         ({"score": lambda self, view: view.positions * torch.nan}, "a real token NaN"),
         ({"observe": lambda self, view: replace(view, values=view.values * 2)}, "other values"),
         ({"rewrite": lambda self, view, stays: replace(view, positions=view.positions + 1)}, "other positions"),

@@ -36,7 +36,7 @@ def test_terms_and_literals():
         ("offloaded(to=disk)", "quoted string"),
         ("offloaded(directory='/no/such/folder')", "does not exist"),
         ("kivi+kivi(bits=2)", "both set the codec"),
-        ("sliding(window=4)+static", "both set the retention"),
+        ("sliding(window=4)+static", "static stores layer 0 by itself, and takes no retention"),
         ("full+sliding(window=4)", "both set the retention"),
         ("linear", "serves no layer"),
         ("sliding", "serves no layer"),
