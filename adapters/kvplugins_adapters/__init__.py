@@ -1,4 +1,9 @@
-"""The built-in adapters. They are an ordinary plugin, and use only the public names of kvplugins."""
+"""The built-in adapters. They are an ordinary plugin, and use only the public names of kvplugins.
+
+An adapter reads a model's config and corrects the description of its layers. `generic.py` runs first, and gives each
+layer its parts and sizes. Then come the quirks of `families.py`, the models of `own_state.py` that take no cache, and
+the rotary embeddings of `rotations.py`. Third parties' adapters run after all of these.
+"""
 
 import kvplugins
 

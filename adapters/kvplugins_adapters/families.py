@@ -1,4 +1,7 @@
-"""Quirks of model families, recognized by the fields of their configs wherever those tell."""
+"""Quirks of model families, recognized by the fields of their configs wherever those tell.
+
+Each adapter here handles one quirk, and leaves all other models alone. `kvplugins.Layer` explains the fields they set.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -11,6 +14,8 @@ from .state_sizes import index_bytes_per_token, state_bytes
 
 
 class _Family(Adapter):
+    """It runs after the generic adapter, and before those of third parties."""
+
     priority = -1
 
 
@@ -22,13 +27,18 @@ class LatentAttention(_Family):
 
         def changes(layer: Layer) -> dict[str, Any]:
             own = config_of(decoder, layer)
-            prefixes = ("swa_", "") if layer.window else ("",)
-            rank, rope = (
-                first_set(own, *(p + name for p in prefixes)) for name in ("kv_lora_rank", "qk_rope_head_dim")
-            )
-            return {"heads": 1, "key_dim": rank, "value_dim": rope or 0, "fusable": False} if rank else {}
+            rank = _size(own, layer, "kv_lora_rank")
+            if not rank:
+                return {}
+            rotary_dim = _size(own, layer, "qk_rope_head_dim") or 0
+            return {"heads": 1, "key_dim": rank, "value_dim": rotary_dim, "fusable": False}
 
         return change_layers(architecture, changes)
+
+
+def _size(config: Any, layer: Layer, name: str) -> int | None:
+    """A sliding layer may have a size of its own."""
+    return first_set(config, f"swa_{name}", name) if layer.window else first_set(config, name)
 
 
 class ReworkedCache(_Family):
@@ -49,7 +59,9 @@ class HiddenSizes(_Family):
         if decoder.model_type == "mimo_v2_flash":
             return change_layers(architecture, lambda layer: {"heads": 2 * layer.heads} if layer.window else {})
         if decoder.model_type == "blt":
-            return change_layers(architecture, lambda layer: attention_sizes(decoder.encoder_config, False, None))
+            return change_layers(
+                architecture, lambda layer: attention_sizes(decoder.encoder_config, sliding=False, query_heads=None)
+            )
         return architecture
 
 
@@ -68,7 +80,7 @@ class Loops(_Family):
 
 
 class SparseAttention(_Family):
-    """Indexers pick tokens by their place, and size their streams by the length of the mask."""
+    """An indexer picks tokens by position, so none may be evicted. It sizes its streams by the mask, so they grow."""
 
     def adapt(self, config: Any, architecture: Architecture) -> Architecture:
         # DeepSeek-V4 joins compressed entries to a window's keys, and uses its keys as values on every layer.
@@ -96,12 +108,19 @@ class Recurrent(_Family):
         def changes(layer: Layer) -> dict[str, Any]:
             if "state" not in (layer.parts or ()):
                 return {}
-            scan = "resumes"
-            if first_set(decoder, "mamba_dt_rank", "time_step_rank") and not first_set(decoder, "chunk_size"):
-                scan = "restarts" if hasattr(decoder, "n_mamba_heads") else "stepwise"  # Zamba has a scan of its own
-            return {"scan": scan, "state_bytes": state_bytes(decoder, layer)}
+            return {"scan": _scan(decoder), "state_bytes": state_bytes(decoder, layer)}
 
         return change_layers(architecture, changes)
+
+
+def _scan(decoder: Any) -> str:
+    """How the model continues from its recurrent state, as `Layer.scan`."""
+    is_mamba_1 = first_set(decoder, "mamba_dt_rank", "time_step_rank") and not first_set(decoder, "chunk_size")
+    if not is_mamba_1:
+        return "resumes"
+    if hasattr(decoder, "n_mamba_heads"):  # Zamba has a scan of its own
+        return "restarts"
+    return "stepwise"
 
 
 class EncoderDecoder(_Family):
@@ -133,7 +152,9 @@ class CrossAttention(_Family):
 # These size a bias or a mask from the whole sequence, in their own code, which no field of their configs shows.
 # BLT also gives the mask of the cached layers to others, which keep everything.
 _CANNOT_EVICT = {"bloom", "blt", "mpt"}
+# These compute other results when their input comes in several passes.
 _CANNOT_CONTINUE = {"blt", "cpmant", "git", "moshi", "prophetnet"}
+# These cannot mask the unused end of a fixed-shape buffer.
 _CANNOT_PREALLOCATE = {"blt", "cpmant", "fsmt", "gpt_neo", "led", "moshi", "paligemma", "prophetnet", "t5gemma2"}
 
 
@@ -142,21 +163,39 @@ class Positions(_Family):
 
     def adapt(self, config: Any, architecture: Architecture) -> Architecture:
         decoder = decoder_of(config)
-        biased = first_set(decoder, "relative_attention_num_buckets", "position_bias_num_buckets", "num_buckets")
-        if biased or getattr(decoder, "alibi", False) or decoder.model_type in _CANNOT_EVICT:
+        if _sizes_by_the_sequence(decoder):
             architecture = change_layers(architecture, lambda layer: {"can_evict": False})
-        if {config.model_type, decoder.model_type} & _CANNOT_PREALLOCATE:
+        if config.model_type in _CANNOT_PREALLOCATE or decoder.model_type in _CANNOT_PREALLOCATE:
             architecture = change_layers(architecture, lambda layer: {"can_preallocate": False})
-        both_ways = getattr(decoder, "use_bidirectional_attention", None) in (True, "all")
-        if decoder.model_type in _CANNOT_CONTINUE or both_ways or getattr(decoder, "is_causal", True) is False:
+        if decoder.model_type in _CANNOT_CONTINUE or _attends_both_ways(decoder):
             architecture = replace(architecture, session_obstacle="its results depend on how its input is split")
         if hasattr(decoder, "prompt_types"):  # CPM-Ant
             architecture = replace(architecture, prefix_tokens=decoder.prompt_length)
-        ropes = getattr(decoder, "rope_parameters", None)
-        for rope in (ropes, *ropes.values()) if isinstance(ropes, dict) else ():  # one, or one for each layer type
-            kind = rope.get("rope_type") if isinstance(rope, dict) else None
-            if kind == "longrope":
+        for rope in _rope_parameters(decoder):
+            if rope.get("rope_type") == "longrope":
                 architecture = replace(architecture, rope_switch=rope.get("original_max_position_embeddings"))
-            elif kind == "dynamic":
+            elif rope.get("rope_type") == "dynamic":
                 architecture = replace(architecture, rope_switch=decoder.max_position_embeddings, rope_drifts=True)
         return architecture
+
+
+def _sizes_by_the_sequence(decoder: Any) -> bool:
+    """Whether the model makes a bias or a mask for all the tokens that it has seen, whichever of them are held."""
+    buckets = first_set(decoder, "relative_attention_num_buckets", "position_bias_num_buckets", "num_buckets")
+    has_bias = bool(buckets or getattr(decoder, "alibi", False))
+    return has_bias or decoder.model_type in _CANNOT_EVICT
+
+
+def _attends_both_ways(decoder: Any) -> bool:
+    if getattr(decoder, "use_bidirectional_attention", None) in (True, "all"):
+        return True
+    return getattr(decoder, "is_causal", True) is False
+
+
+def _rope_parameters(decoder: Any) -> list[dict[str, Any]]:
+    """A config has one set of them, or a dict with a set for each layer type."""
+    ropes = getattr(decoder, "rope_parameters", None)
+    if not isinstance(ropes, dict):
+        return []
+    by_layer_type = [rope for rope in ropes.values() if isinstance(rope, dict)]
+    return [ropes, *by_layer_type]

@@ -1,4 +1,7 @@
-"""Models that take no ordinary cache. Their configs do not show it, so they are known by name."""
+"""Models that take no ordinary cache. Their configs do not show it, so they are known by name.
+
+A session can still reuse the state of those that have a `Carrier`, which turns it into named tensors and back.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,8 +27,11 @@ class Rwkv(kvplugins.Carrier):
         if tensors:
             return [tensors[str(index)] for index in range(5)]
         shape = (rows, model.config.hidden_size, model.config.num_hidden_layers)
-        starts = [(0.0, model.dtype)] * 2 + [(0.0, torch.float32)] * 2 + [(-1e30, torch.float32)]
-        return [torch.full(shape, value, dtype=dtype, device=model.device) for value, dtype in starts]
+        shifted_inputs = [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in range(2)]
+        numerator = torch.zeros(shape, dtype=torch.float32, device=model.device)
+        denominator = torch.zeros_like(numerator)
+        maximum = torch.full_like(numerator, -1e30)
+        return [*shifted_inputs, numerator, denominator, maximum]
 
 
 class Xlstm(kvplugins.Carrier):
@@ -37,9 +43,10 @@ class Xlstm(kvplugins.Carrier):
     def pack(self, model: Any, rows: int, tensors: Mapping[str, Tensor]) -> Any:
         from transformers.models.xlstm.modeling_xlstm import xLSTMCache
 
-        state = xLSTMCache(model.config, 0 if tensors else rows, dtype=model.dtype, device=model.device)
-        if tensors:
-            state.rnn_state = {layer: tuple(tensors[f"{layer}.{i}"] for i in range(3)) for layer in state.rnn_state}
+        if not tensors:
+            return xLSTMCache(model.config, rows, dtype=model.dtype, device=model.device)
+        state = xLSTMCache(model.config, 0, dtype=model.dtype, device=model.device)  # no rows, so it allocates nothing
+        state.rnn_state = {layer: tuple(tensors[f"{layer}.{i}"] for i in range(3)) for layer in state.rnn_state}
         return state
 
 
@@ -72,12 +79,8 @@ class MiniMax(kvplugins.Carrier):
         return None if name.startswith("linear") else 2
 
 
-_CARRIERS: dict[str, kvplugins.Carrier | None] = {
-    "rwkv": Rwkv(),
-    "xlstm": Xlstm(),
-    "minimax": MiniMax(),
-    **dict.fromkeys(["reformer", "xlnet", "xlm", "flaubert", "openai-gpt"]),
-}
+_CARRIERS: dict[str, kvplugins.Carrier] = {"rwkv": Rwkv(), "xlstm": Xlstm(), "minimax": MiniMax()}
+_WITHOUT_A_CARRIER = {"reformer", "xlnet", "xlm", "flaubert", "openai-gpt"}
 
 
 class OwnState(kvplugins.Adapter):
@@ -87,10 +90,14 @@ class OwnState(kvplugins.Adapter):
 
     def adapt(self, config: Any, architecture: kvplugins.Architecture) -> kvplugins.Architecture:
         decoder = decoder_of(config)
-        # Dory in this mode and Unlimited-OCR work only on cache layers of their own classes.
-        needs_own_layers = getattr(decoder, "recurrent_kv_cache_mode", None) == "last_loop" or any(
-            layer.kind == "reference_sliding_attention" for layer in architecture.layers
-        )
-        if needs_own_layers or decoder.model_type in _CARRIERS:
-            return kvplugins.Architecture(takes_cache=False, carrier=_CARRIERS.get(decoder.model_type))
+        model_type = decoder.model_type
+        if model_type in _CARRIERS or model_type in _WITHOUT_A_CARRIER or _needs_own_layers(decoder, architecture):
+            return kvplugins.Architecture(takes_cache=False, carrier=_CARRIERS.get(model_type))
         return architecture
+
+
+def _needs_own_layers(decoder: Any, architecture: kvplugins.Architecture) -> bool:
+    """Whether the model works only on cache layers of its own classes."""
+    if getattr(decoder, "recurrent_kv_cache_mode", None) == "last_loop":  # Dory, in this mode
+        return True
+    return any(layer.kind == "reference_sliding_attention" for layer in architecture.layers)  # Unlimited-OCR

@@ -1,4 +1,4 @@
-"""How each layer turns its keys by position.
+"""How each layer turns its keys by position: its rotary embedding, as a `kvplugins.Rotation`.
 
 No field of a config says how a model pairs its channels, and a wrong rotation raises no error. So the model types are
 listed, each checked against its own keys by `tests/test_rotation.py`, and the rotation of any other stays unknown.
@@ -8,7 +8,6 @@ channels of keys or queries after turning them; and BLT, whose layers count both
 """
 
 import json
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,18 +17,20 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvplugins import Adapter, Architecture, Layer, Rotation
 
-from ._config import decoder_of
+from ._config import change_layers, decoder_of
 
 
 class _Layout(NamedTuple):
     """What a model's code decides. The defaults are Llama's."""
 
     interleaved: bool = False
+    """Whether neighbouring channels form a pair, rather than one from each half."""
     partial: bool = False
     """Whether it heeds `partial_rotary_factor`."""
     trailing: bool = False
     """Whether the last channels turn, rather than the first."""
     backwards: bool = False
+    """Whether the angles are negative."""
 
 
 _TYPES_BY_LAYOUT = {
@@ -79,11 +80,12 @@ class Rotations(Adapter):
         if decoder.model_type in _MULTIMODAL_POSITIONS and decoder is not config:
             return architecture
         reader = _Reader(decoder)
-        layers = (
-            replace(layer, rotation=reader.rotation(layer)) if "kv" in (layer.parts or ()) else layer
-            for layer in architecture.layers
-        )
-        return replace(architecture, layers=tuple(layers))
+
+        def changes(layer: Layer) -> dict[str, Any]:
+            has_keys = "kv" in (layer.parts or ())
+            return {"rotation": reader.rotation(layer)} if has_keys else {}
+
+        return change_layers(architecture, changes)
 
 
 class _Reader:
@@ -95,8 +97,10 @@ class _Reader:
         self.ropes: dict[str, Any] = getattr(decoder, "rope_parameters", None) or {}
         """One set of parameters, or a set for each layer type."""
         self.known: dict[tuple[str, int, float | None], Rotation | None] = {}
+        """By layer type, head size and the layer's own theta: most layers of a model share one."""
 
     def rotation(self, layer: Layer) -> Rotation | None:
+        """None if it is unknown. `Rotation()` turns nothing."""
         layout = _LAYOUTS[self.model_type]
         if layout is None or not self._turns(layer):
             return Rotation()
@@ -142,28 +146,10 @@ class _Reader:
             turning = getattr(self.decoder, "rotary_dim", None) or head_dim
             return Rotation(frequencies=_plain_frequencies(10_000.0, turning), interleaved=layout.interleaved)
 
-        if self.model_type == "deepseek_v4":
-            kind = "main" if kind == "sliding_attention" else "compress"
-        ropes = self.ropes if theta is None else self.ropes | {"rope_theta": theta}
-        label = kind if kind in ropes else None
-        rope: Any = (ropes[label] if label else ropes) or {}
-        rope_type = rope.get("rope_type")
-        if rope_type not in _FIXED_ROPE_TYPES or not rope.get("rope_theta"):
+        found = self._frequencies_and_scale(layout, kind, head_dim, theta)
+        if found is None:
             return None
-
-        if rope_type == "default":
-            share = rope.get("partial_rotary_factor", 0.334 if self.model_type == "mimo_v2_flash" else 1.0)
-            turning = int(head_dim * share) if layout.partial else head_dim
-            frequencies, scale = _plain_frequencies(rope["rope_theta"], turning), 1.0
-        elif self.model_type == "phimoe":  # it picks a scale by the length of the sequence
-            return None
-        else:
-            max_positions = getattr(self.decoder, "max_position_embeddings", None)
-            try:
-                frequencies, scale = _scaled_frequencies(json.dumps(ropes), label, head_dim, max_positions)
-            except (KeyError, TypeError):  # incomplete parameters must not stop a policy that needs no rotation
-                return None
-
+        frequencies, scale = found
         if self._normalizes_afterwards():
             scale = 1.0
         return Rotation(
@@ -172,6 +158,31 @@ class _Reader:
             start=head_dim - 2 * len(frequencies) if layout.trailing else 0,
             interleaved=layout.interleaved,
         )
+
+    def _frequencies_and_scale(
+        self, layout: _Layout, kind: str, head_dim: int, theta: float | None
+    ) -> tuple[tuple[float, ...], float] | None:
+        """From `rope_parameters`. None if those are incomplete, or if the result depends on the sequence's length."""
+        if self.model_type == "deepseek_v4":  # it names its sets of parameters otherwise than its layer types
+            kind = "main" if kind == "sliding_attention" else "compress"
+        ropes = self.ropes if theta is None else self.ropes | {"rope_theta": theta}
+        layer_type = kind if kind in ropes else None  # None if one set serves all layers
+        rope: Any = ropes[layer_type] if layer_type else ropes
+        if not rope or rope.get("rope_type") not in _FIXED_ROPE_TYPES or not rope.get("rope_theta"):
+            return None
+
+        if rope["rope_type"] == "default":
+            default_share = 0.334 if self.model_type == "mimo_v2_flash" else 1.0
+            share = rope.get("partial_rotary_factor", default_share)
+            turning = int(head_dim * share) if layout.partial else head_dim
+            return _plain_frequencies(rope["rope_theta"], turning), 1.0
+        if self.model_type == "phimoe":  # it picks a scale by the length of the sequence
+            return None
+        max_positions = getattr(self.decoder, "max_position_embeddings", None)
+        try:  # as JSON, since `lru_cache` cannot take a dict
+            return _scaled_frequencies(json.dumps(ropes), layer_type, head_dim, max_positions)
+        except (KeyError, TypeError):  # incomplete parameters must not stop a policy that needs no rotation
+            return None
 
     def _normalizes_afterwards(self) -> bool:
         """A norm without weights keeps the angles, and cancels the scale."""
@@ -187,16 +198,18 @@ def _plain_frequencies(theta: float, channels: int) -> tuple[float, ...]:
 
 @lru_cache(maxsize=64)
 def _scaled_frequencies(
-    ropes_json: str, label: str | None, head_dim: int, max_positions: int | None
+    ropes_json: str, layer_type: str | None, head_dim: int, max_positions: int | None
 ) -> tuple[tuple[float, ...], float]:
     """Frequencies and scale, from a config made for the purpose, since transformers writes to the one that it reads."""
     ropes = json.loads(ropes_json)
     config = PreTrainedConfig()
-    config.rope_parameters, config.layer_types = ropes, [label] if label else None
+    config.rope_parameters = ropes
+    config.layer_types = [layer_type] if layer_type else None
     config.hidden_size = config.head_dim = head_dim
     config.num_attention_heads = 1
     config.max_position_embeddings = max_positions
-    compute = ROPE_INIT_FUNCTIONS[(ropes[label] if label else ropes)["rope_type"]]
+    rope = ropes[layer_type] if layer_type else ropes
+    compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
     with torch.device("cpu"):
-        frequencies, scale = compute(config, layer_type=label)
+        frequencies, scale = compute(config, layer_type=layer_type)
     return tuple(frequencies.tolist()), float(scale)

@@ -1,1 +1,14 @@
-"""All that knows the internals of transformers' caches and of `generate`."""
+"""All that knows transformers' internals. Only `compat.py` knows its versions, and `patches.py` lists what we wrap.
+
+Start at `cache.py`, the object that a model calls, or at `generation.py`, for what `generate` does with a spec.
+
+    making a cache  build, with layers and frequencies
+    the cache       cache, whose base classes are stack, padded and scored; status, pytree; cross for encoder-decoders
+    one layer       layer, whose base classes are in editable
+    generate        entries, generation; asked finds the spec, calls records the call; prompt_learning
+    a forward pass  steps, masks, memory
+    attention       attention, dialects, eager
+    sessions, pool  forward, options, images, carried, attach
+    a loaded model  survey, peft, shipped
+    the commands    stock, harness, serving/
+"""

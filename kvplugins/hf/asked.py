@@ -1,4 +1,8 @@
-"""Which spec a call asks for. It can stand in the arguments, in a generation config, or among the model's defaults."""
+"""Which spec a call of `generate` asks for. It can stand in the arguments, a generation config or the model's defaults.
+
+In each of those places it has two forms: `cache_implementation="plugin:kivi"`, and the *shipped* form
+`cache_config={"kvplugins": "kivi"}`, with which a published model still loads where kvplugins is not imported.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,15 +13,18 @@ from .._errors import KVPluginsError
 from .._spec import PREFIX, parse
 from . import prompt_learning
 
-SHIPPED = "kvplugins"
-"""The key of `cache_config` for a spec that transformers must overlook where kvplugins is not imported."""
-
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+_SHIPPED_KEY = "kvplugins"
+# Values of `cache_implementation` that choose nothing. Older checkpoints say "hybrid", which generate drops.
+_NO_CHOICE = (None, "hybrid")
 
 
 class Asked(NamedTuple):
     spec: str
+    """With its prefix, as in `plugin:kivi`."""
     cache_config: Any = None
+    """As the user gave it. `options` checks it."""
     is_default: bool = False
     """A default gives way to a cache that the caller passes."""
 
@@ -30,7 +37,8 @@ class Asked(NamedTuple):
     @property
     def is_auto(self) -> bool:
         """Whether it asks only for exact results, which any other cache gives too."""
-        return [str(term) for term in parse(self.spec)] == ["auto"] and not any(self.options.values())
+        terms = [str(term) for term in parse(self.spec)]
+        return terms == ["auto"] and not any(self.options.values())
 
 
 def is_spec(implementation: object) -> bool:
@@ -38,9 +46,10 @@ def is_spec(implementation: object) -> bool:
 
 
 def without_spec(cache_config: Any) -> Any:
+    """`cache_config` without a shipped spec."""
     if not isinstance(cache_config, dict):
         return cache_config
-    return {name: value for name, value in cache_config.items() if name != SHIPPED}
+    return {name: value for name, value in cache_config.items() if name != _SHIPPED_KEY}
 
 
 def cache_argument(kwargs: Mapping[str, Any]) -> Any:
@@ -53,9 +62,10 @@ def default_of(model: Any) -> Asked | None:
     for config in _default_configs(model):
         implementation = getattr(config, "cache_implementation", None)
         cache_config = getattr(config, "cache_config", None)
-        if spec := implementation if is_spec(implementation) else _shipped(cache_config):
+        spec = implementation if is_spec(implementation) else _shipped_spec(cache_config)
+        if spec is not None:
             return Asked(spec, cache_config, is_default=True)
-        if implementation not in (None, "hybrid"):  # generate drops that one
+        if implementation not in _NO_CHOICE:  # the default is a stock cache
             return None
     return None
 
@@ -67,16 +77,19 @@ def asked_by(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], defau
     if "cache_implementation" in kwargs:
         implementation = kwargs["cache_implementation"]
     else:
-        implementation = _shipped(kwargs.get("cache_config")) or getattr(config, "cache_implementation", None)
-        if implementation in (None, "hybrid"):
-            implementation = _shipped(cache_config)
+        implementation = _shipped_spec(kwargs.get("cache_config"))
+        if implementation is None:
+            implementation = getattr(config, "cache_implementation", None)
+        if implementation in _NO_CHOICE:
+            implementation = _shipped_spec(cache_config)
         # Some models pass their own defaults on in a config.
         if default and implementation in (None, default.spec):
             return default if cache_config is None else default._replace(cache_config=cache_config)
     if not is_spec(implementation):
         return None
-    # The options of a default spec do not fit another one.
-    if cache_config is None and "cache_config" not in kwargs and (default is None or default.spec == implementation):
+    names_no_options = cache_config is None and "cache_config" not in kwargs
+    default_options_fit = default is None or default.spec == implementation
+    if names_no_options and default_options_fit:
         cache_config = _default_options(model)
     return Asked(implementation, cache_config)
 
@@ -90,6 +103,7 @@ def given_options(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
 
 
 def _given_config(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The generation config among the arguments, by position or by name, or None."""
     config = next((item for item in args if isinstance(item, GenerationConfig)), kwargs.get("generation_config"))
     # A draft model gets a copy of the main model's config, which says nothing about the draft's cache.
     return None if getattr(config, "is_assistant", False) else config
@@ -99,11 +113,16 @@ def _default_options(model: Any) -> Any:
     return getattr(getattr(model, "generation_config", None), "cache_config", None)
 
 
-def _shipped(cache_config: Any) -> str | None:
-    if not isinstance(cache_config, dict) or (spec := cache_config.get(SHIPPED)) is None:
+def _shipped_spec(cache_config: Any) -> str | None:
+    if not isinstance(cache_config, dict):
+        return None
+    spec = cache_config.get(_SHIPPED_KEY)
+    if spec is None:
         return None
     if not isinstance(spec, str):
-        raise KVPluginsError(f"cache_config[{SHIPPED!r}] must be a spec such as 'kivi', not {type(spec).__name__}.")
+        raise KVPluginsError(
+            f"cache_config[{_SHIPPED_KEY!r}] must be a spec such as 'kivi', not {type(spec).__name__}."
+        )
     return PREFIX + spec.removeprefix(PREFIX)
 
 
@@ -113,6 +132,7 @@ def _default_configs(model: Any) -> Iterator[Any]:
         yield getattr(owner, "generation_config", None)
     for name in ("language_model", "decoder"):
         yield getattr(getattr(model, name, None), "generation_config", None)
-    yield (config := getattr(model, "config", None))
+    config = getattr(model, "config", None)
+    yield config
     for name in ("text_config", "decoder"):
         yield getattr(config, name, None)

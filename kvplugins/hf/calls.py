@@ -1,4 +1,8 @@
-"""The record of a running call of `generate`, which all our wrappers share."""
+"""The record of a running call of `generate`.
+
+We wrap several functions that one call goes through, and transformers passes nothing of ours from one to the next. So
+they share this record through a context variable: `entries.py` begins it, and `generation.py` fills in the rest.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,17 +28,21 @@ class Call:
     outer: "Call | None" = field(default_factory=_current.get)
     """The call that made this one, as a model calls its language model or its draft model."""
     asked: Asked | None = None
+    """The spec to build a cache for. None if there is none, or if the caller brought a cache."""
     is_pending: bool = False
     """Whether `asked` must run, and no cache has been built for it yet."""
     delegates: bool = False
     """Whether this is a `generate` other than transformers' usual one, which it may call in turn."""
     refuses_cache: bool = False
+    """Whether the caller passed `use_cache=False`."""
     ends_recording: bool = False
+    """Whether the cache was not recording before this call, and so must not be afterwards."""
     max_tokens: int = 0
     """The most tokens that this call will feed."""
     copies: int = 1
     """How many rows generate has made of each prompt, until they share its keys and values."""
     prompt_length: int = 0
+    """The cache's length at which those rows come to share them."""
     speculates_after: int = 0
     """The whole prompt's length, until speculation on a warm cache has made its first forward."""
 
@@ -46,6 +54,7 @@ class Call:
             call = call.outer
 
     def askers(self, spec: str) -> list["Call"]:
+        """Those of `outwards` that ask for this spec."""
         return [call for call in self.outwards() if call.asked is not None and call.asked.spec == spec]
 
     def is_running(self) -> bool:
@@ -54,6 +63,7 @@ class Call:
         return innermost is not None and self in innermost.outwards()
 
     def check_built(self) -> None:
+        """Raise if the model is going on without the cache that was asked for."""
         if self.is_pending:
             raise self.refusal(f"{type(self.model).__name__} prepares a cache of its own in generate, or uses none")
 
@@ -68,11 +78,14 @@ class Call:
 def current(model: Any = None) -> Call | None:
     """The innermost running call. Given a model, only if the call is that model's."""
     call = _current.get()
-    return call if call is not None and (model is None or call.model is model) else None
+    if call is not None and model is not None and call.model is not model:
+        return None
+    return call
 
 
 @contextmanager
 def running(call: Call) -> Iterator[None]:
+    """Make `call` the current one. Afterwards, clear what it has set on its cache."""
     token = _current.set(call)
     try:
         yield

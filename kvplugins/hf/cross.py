@@ -1,4 +1,7 @@
-"""An encoder-decoder's cross-attention under a codec. Each layer is written once, and then read at every step."""
+"""An encoder-decoder's cross-attention under a codec. Each layer is written once, and then read at every step.
+
+`PluginEncoderDecoderCache` holds a `CrossCache` beside the decoder's own cache. Without a codec it holds a stock one.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,8 +22,8 @@ class CrossLayer:
 
     def __init__(self, plan: LayerPlan) -> None:
         self.engine: Engine = build_parts(plan)["kv"]
-        self._values: Tensor | None = None
-        """Those that belong with the keys that were read last."""
+        self._waiting_values: Tensor | None = None
+        """Attention needs keys and values of the same read, so reading `keys` leaves the values here."""
 
     @property
     def is_initialized(self) -> bool:
@@ -28,21 +31,26 @@ class CrossLayer:
 
     @property
     def keys(self) -> Tensor | None:
-        keys, self._values = self._read()
+        keys, self._waiting_values = self._read()
         return keys
 
     @property
     def values(self) -> Tensor | None:
-        values, self._values = self._values, None  # kept, they would keep alive whatever they had to decode
-        return self._read()[1] if values is None else values
+        values = self._waiting_values
+        self._waiting_values = None  # kept, they would keep alive whatever they had to decode
+        if values is None:
+            _, values = self._read()
+        return values
 
-    def changing(self) -> Engine:
-        self._values = None
+    def engine_to_change(self) -> Engine:
+        """The engine, for a call after which the waiting values would be out of date."""
+        self._waiting_values = None
         return self.engine
 
     def _read(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        tokens = self.engine.read() if torch.compiler.is_compiling() else self.engine.handles()
-        return tokens or (None, None)
+        """Keys and values: handles, except in a graph, which none can enter."""
+        held = self.engine.read() if torch.compiler.is_compiling() else self.engine.handles()
+        return (None, None) if held is None else held
 
 
 class CrossCache(DynamicCache):
@@ -52,6 +60,7 @@ class CrossCache(DynamicCache):
     offloading = False
 
     def __init__(self, plans: Sequence[LayerPlan] = (), **stock_options: Any) -> None:
+        """T5Gemma calls this as it would a `DynamicCache`, with no plans. That blank cache is never used."""
         self.layers = [CrossLayer(plan) for plan in plans]
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
@@ -69,7 +78,7 @@ class CrossCache(DynamicCache):
         """The pass that brings the encoder's keys and values reads them exact."""
         if self.layers[layer_idx].is_initialized:
             raise KVPluginsError("This cache already holds an encoder's output. Call cache.reset() before another.")
-        self.layers[layer_idx].changing().update(key_states, value_states)
+        self.layers[layer_idx].engine_to_change().update(key_states, value_states)
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -77,12 +86,14 @@ class CrossCache(DynamicCache):
 
     def reset(self) -> None:
         for layer in self.layers:
-            layer.changing().reset()
+            layer.engine_to_change().reset()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         for layer in self.layers:
             if layer.is_initialized:
-                layer.changing().select(torch.arange(layer.engine.rows)[torch.as_tensor(indices).cpu()])
+                # Indexing turns a boolean mask and negative indices into plain ones.
+                rows = torch.arange(layer.engine.rows)[torch.as_tensor(indices).cpu()]
+                layer.engine_to_change().select(rows)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -93,5 +104,5 @@ class CrossCache(DynamicCache):
 
     def to(self, device: torch.device | str | int) -> None:
         for layer in self.layers:
-            state = layer.engine.state()
-            layer.changing().load_state({name: x.to(device) if x.ndim else x for name, x in state.items()})
+            moved = {name: x.to(device) if x.ndim else x for name, x in layer.engine.state().items()}
+            layer.engine_to_change().load_state(moved)

@@ -1,4 +1,8 @@
-"""Tells whether a kernel may stand in for a model's eager attention. Each model file has a function of its own."""
+"""Tells whether a codec may stand in for a model's eager attention.
+
+Each model file has an eager function of its own, and some compute more than their arguments say. So we try each on a
+few random numbers, against the usual formula. And a codec returns no attention weights, so nobody may want those.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -10,15 +14,18 @@ from torch import Tensor
 
 from . import compat
 
-_PROBE_QUERIES, _PROBE_TOKENS = 2, 5
+_TRIAL_QUERIES = 2
+_TRIAL_TOKENS = 5
 _collector = compat.output_collector()
+"""Its `get` gives the outputs that transformers is collecting in this forward pass, such as `attentions`."""
 _verdicts: dict[tuple[object, ...], bool] = {}
+"""The results of the trials, by function, class of module and names of the options."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _constant(function: _Function) -> _Function:
-    """A compiler calls it once, while it traces. So it must take nothing that the graph computes."""
+    """torch.compile calls such a function once, while it traces. So it must take nothing that the graph computes."""
     return torch.compiler.assume_constant_result(function)
 
 
@@ -38,17 +45,23 @@ def keeps_requests_to_itself(forward: Callable[..., Any]) -> bool:
     code = getattr(forward, "__code__", None)
     if code is None or "output_attentions" not in code.co_varnames or compat.collects_outputs(forward):
         return False
-    keywords = [name for value in code.co_consts for name in (value if isinstance(value, tuple) else [value])]
-    return "output_attentions" not in keywords
+    # To pass it on by name, the code needs the name as a constant: alone, or in a tuple of a call's keywords.
+    for constant in code.co_consts:
+        names = constant if isinstance(constant, tuple) else (constant,)
+        if "output_attentions" in names:
+            return False
+    return True
 
 
 def weights_are_wanted(module: torch.nn.Module) -> bool:
     """Whether anyone will look at the attention weights, which eager attention always returns and a kernel never."""
-    return any("attentions" in name for name in _collector.get() or ()) or _shows_its_weights(module)
+    collected = _collector.get() or ()
+    return any("attentions" in name for name in collected) or _may_show_its_weights(module)
 
 
 @_constant
-def _shows_its_weights(module: torch.nn.Module) -> bool:
+def _may_show_its_weights(module: torch.nn.Module) -> bool:
+    """Whether they can leave the module unseen by the collector: through its own result, or a user's hook."""
     hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
     return keeps_requests_to_itself(type(module).forward) or not all(map(compat.is_collecting_hook, hooks))
 
@@ -64,30 +77,36 @@ def sink_logits(options: dict[str, Any]) -> Tensor | None:
 def is_ordinary(
     function: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> bool:
-    """Whether the function computes what we take its arguments to mean. A small trial shows that, once for a kind."""
+    """Whether the function computes what we take its arguments to mean. Each kind of call is tried once."""
     given = {name: x for name, x in options.items() if x is not None}
     numbers = {name: x for name, x in given.items() if isinstance(x, bool | int | float)}
-    others = tuple(name for name in given if name not in numbers)
-    shape = int(query.shape[1]), int(key.shape[1]), int(query.shape[3]), int(value.shape[3])
-    return _is_ordinary(function, module, shape, query.device, numbers, others, given.get("s_aux"))
+    other_names = tuple(name for name in given if name not in numbers)
+    query_heads, heads = int(query.shape[1]), int(key.shape[1])
+    dim, value_dim = int(query.shape[3]), int(value.shape[3])
+    shape = (query_heads, heads, dim, value_dim)
+    return _verdict(function, module, shape, query.device, numbers, other_names, given.get("s_aux"))
 
 
 @_constant
-def _is_ordinary(
+def _verdict(
     function: Callable[..., Any],
     module: Any,
     shape: tuple[int, int, int, int],
     device: torch.device,
     numbers: dict[str, Any],
-    others: tuple[str, ...],
+    other_names: tuple[str, ...],
     learned_sinks: Tensor | None,
 ) -> bool:
-    kind = (function, type(module), *numbers, *others)
+    """Of a call's tensors it gets only the sizes and names, and the learned sinks, which are a weight of the model."""
+    names = (*numbers, *other_names)
+    kind = (function, type(module), *names)
     if kind not in _verdicts:
-        options = numbers | ({} if learned_sinks is None else {"s_aux": learned_sinks})
+        options = dict(numbers)
+        if learned_sinks is not None:
+            options["s_aux"] = learned_sinks
         try:
             with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                _verdicts[kind] = _passes_a_trial(function, module, shape, device, options, {*numbers, *others})
+                _verdicts[kind] = _passes_a_trial(function, module, shape, device, options, names)
         except (RuntimeError, TypeError, ValueError):  # it cannot take the trial, so it runs itself
             _verdicts[kind] = False
     return _verdicts[kind]
@@ -99,7 +118,7 @@ def _passes_a_trial(
     shape: tuple[int, int, int, int],
     device: torch.device,
     options: dict[str, Any],
-    given: set[str],
+    given: tuple[str, ...],
 ) -> bool:
     generator = torch.Generator().manual_seed(0)
 
@@ -108,19 +127,28 @@ def _passes_a_trial(
 
     query_heads, heads, dim, value_dim = shape
     scale = options.get("scaling") or dim**-0.5
-    queries = random(query_heads, _PROBE_QUERIES, dim) * (2 / (scale * dim**0.5))  # scores of about 2
-    keys, values = random(heads, _PROBE_TOKENS, dim), random(heads, _PROBE_TOKENS, value_dim)
-    mask = random(1, _PROBE_QUERIES, _PROBE_TOKENS)
+    queries = random(query_heads, _TRIAL_QUERIES, dim) * (2 / (scale * dim**0.5))  # scores of about 2
+    keys, values = random(heads, _TRIAL_TOKENS, dim), random(heads, _TRIAL_TOKENS, value_dim)
+    mask = random(1, _TRIAL_QUERIES, _TRIAL_TOKENS)
     stand_ins = {  # values with which each option shows at this size
         "softcap": 1.5,
         "sliding_window": 2,
-        "position_bias": random(query_heads, _PROBE_QUERIES, _PROBE_TOKENS),
-        "sinks": random(query_heads, _PROBE_QUERIES, 1),
+        "position_bias": random(query_heads, _TRIAL_QUERIES, _TRIAL_TOKENS),
+        "sinks": random(query_heads, _TRIAL_QUERIES, 1),
     }
     options |= {name: stand_in for name, stand_in in stand_ins.items() if name in given}
     found = function(module, queries, keys, values, mask, **options)[0].transpose(1, 2)
+    expected = _usual_attention(queries, keys, values, mask, scale, options)
+    return found.shape == expected.shape and torch.allclose(found, expected, atol=2e-3)
 
-    keys, values = (x.repeat_interleave(query_heads // heads, 1) for x in (keys, values))
+
+def _usual_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, options: dict[str, Any]
+) -> Tensor:
+    """What we take the arguments to mean, and what a codec computes."""
+    queries_per_head = queries.shape[1] // keys.shape[1]
+    keys = keys.repeat_interleave(queries_per_head, 1)
+    values = values.repeat_interleave(queries_per_head, 1)
     scores = queries @ keys.mT * scale
     if (softcap := options.get("softcap")) is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -129,5 +157,5 @@ def _passes_a_trial(
         scores = scores + bias
     if (sinks := sink_logits(options)) is not None:
         scores = torch.cat([scores, sinks.float().expand(scores.shape[:3]).unsqueeze(3)], 3)
-    expected = scores.softmax(3)[..., :_PROBE_TOKENS] @ values
-    return found.shape == expected.shape and torch.allclose(found, expected, atol=2e-3)
+    weights = scores.softmax(3)[..., : keys.shape[2]]  # a sink takes weight, and has no value
+    return weights @ values

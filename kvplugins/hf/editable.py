@@ -1,4 +1,8 @@
-"""A layer's tensors under the names that stock layers have, to read, write in place or assign."""
+"""The base classes of a layer that give its tensors the names that stock layers have: to read, write to or assign.
+
+Where the storage itself cannot be handed out, the caller gets a *draft*: a copy that reports each write, which we then
+make in the part (see `_editing/`). A *role* is "keys" or "values". Both are `[batch, heads, tokens, dim]`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,8 +32,9 @@ class EditableTokens:
     def __init__(self, plan: LayerPlan, parts: dict[PartName, Any], status: Status) -> None:
         self.plan, self.parts, self.status = plan, parts, status
         self.drafts: WeakValueDictionary[object, Draft] | None = None
-        """The copies of its tensors that were handed out since the layer last changed, and that report writes."""
+        """Those handed out since the layer last changed, by role or by state slot. None if there are none."""
         self._assigned: dict[str, Tensor | None] = {}
+        """By role: new keys that wait for values of the same extent, or the reverse."""
         self._recording = False
 
     @property
@@ -61,37 +66,48 @@ class EditableTokens:
 
     def _forget_draft(self, name: object) -> None:
         """The same for one tensor, which is being replaced."""
-        if self.drafts is not None and (draft := self.drafts.pop(name, None)):
+        if self.drafts is None:
+            return
+        draft = self.drafts.pop(name, None)
+        if draft is not None:
             draft.on_write = None
 
     def keep_drafts_that_fit(self, cropped: int) -> None:
-        """After a crop. Writes through earlier copies still count where it is clear what they mean, or are refused."""
+        """After a crop. A write to an earlier draft still counts if it is clear what it means, or else is refused."""
         kv, drafts = self.kv, self.drafts
         if drafts is None:
             return
-        is_prefix = kv is not None and kv.held == kv.seen
-        is_unchanged = not cropped and not isinstance(self.plan.retention, Retention)
+        # Under a score, even a crop of 0 may let a waiting eviction happen.
+        if not cropped and not isinstance(self.plan.retention, Retention):
+            return
+        holds_every_token = kv is not None and kv.held == kv.seen
         for name, draft in list(drafts.items()):
-            if not (is_unchanged or (is_prefix and name in _ROLES)):
-                draft.on_write = _refuse_after_crop
-                drafts[object()] = drafts.pop(name)
+            if holds_every_token and name in _ROLES:  # the draft begins with just the tokens that remain
+                continue
+            draft.on_write = _refuse_after_crop
+            drafts[object()] = drafts.pop(name)  # the next read makes a new one, and `forget_drafts` still finds this
 
     def _watched(self, name: object, read: Callable[[], Tensor | None], write: Callable[[Tensor], None]) -> Any:
-        """A copy of what `read` gives, which calls `write` when it is written to."""
+        """The draft of this name. A new one copies what `read` gives, and calls `write` when it is written to."""
         if self.drafts is None:
             self.drafts = WeakValueDictionary()
-        if (draft := self.drafts.get(name)) is None:
-            if (stored := read()) is None:
+        draft = self.drafts.get(name)
+        if draft is None:
+            stored = read()
+            if stored is None:
                 return None
             draft = self.drafts[name] = Draft(stored, write)
         return draft.handed_out()
 
     def _stored(self, role: str) -> Tensor | None:
         held = self.kv.read() if self.kv else None
-        return held[_ROLES.index(role)] if held else None
+        if held is None:
+            return None
+        keys, values = held
+        return keys if role == "keys" else values
 
     def _get(self, role: str) -> Tensor | None:
-        self.status.only_appended = False
+        self.status.only_appended = False  # the caller may write to it
         if role in self._assigned:
             return self._assigned[role]
         if torch.compiler.is_compiling() or (isinstance(self.kv, Engine) and self.kv.lends_its_storage):
@@ -109,17 +125,19 @@ class EditableTokens:
     def _set(self, role: str, x: Tensor | None) -> None:
         if self.kv is None:
             raise KVPluginsError(f"Layer {self.plan.layer.index} is {self.plan.layer.kind}, and has no {role}.")
-        if not (x is None or (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point())):
+        is_valid_tensor = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()
+        if x is not None and not is_valid_tensor:
             raise KVPluginsError(f"layer.{role} must be None or a floating-point tensor, [batch, heads, tokens, dim].")
         self._forget_draft(role)
         self._write(role, x)
 
     def _write(self, role: str, x: Tensor | None) -> None:
-        """Take it as soon as the other role matches it."""
+        """Store it if the other role has the same extent. Otherwise it waits until that is assigned too."""
         assert self.kv is not None
         self.status.only_appended = False
         assigned = self._assigned | {role: x}
-        keys, values = (assigned[name] if name in assigned else self._stored(name) for name in _ROLES)
+        keys = assigned["keys"] if "keys" in assigned else self._stored("keys")
+        values = assigned["values"] if "values" in assigned else self._stored("values")
         if _extent(keys) != _extent(values):
             self._set_assigned(assigned)
             return
@@ -143,12 +161,15 @@ class EditableTokens:
             )
 
     def _set_assigned(self, assigned: dict[str, Tensor | None]) -> None:
-        self.status.half_assigned += bool(assigned) - bool(self._assigned)
+        if assigned and not self._assigned:
+            self.status.half_assigned += 1
+        elif self._assigned and not assigned:
+            self.status.half_assigned -= 1
         self._assigned = assigned
 
 
 class EditableState(EditableTokens):
-    """`conv_states` and `recurrent_states`."""
+    """`conv_states` and `recurrent_states`. A layer can have several of each, in numbered *slots*."""
 
     @property
     def conv_states(self) -> dict[int, Tensor | None]:
@@ -159,8 +180,12 @@ class EditableState(EditableTokens):
         return self._slots("recurrent")
 
     def _slots(self, kind: str) -> dict[int, Tensor | None]:
-        part, read = self.parts["state"], getattr(self.parts["state"], kind)
+        """The drafts of one kind of state, "conv" or "recurrent"."""
+        part = self.parts["state"]
+        read = part.conv if kind == "conv" else part.recurrent
         used = [at for at in range(_MAX_STATE_SLOTS) if part.conv(at) is not None or part.recurrent(at) is not None]
+        if not used:  # an empty layer shows one slot, which holds None
+            used = [0]
 
         def write(slot: int, x: Tensor) -> None:
             held = read(slot)
@@ -177,7 +202,7 @@ class EditableState(EditableTokens):
         def watched(slot: int) -> Any:
             return self._watched((kind, slot), partial(read, slot), partial(write, slot))
 
-        return _Slots({slot: watched(slot) for slot in used or [0]}, replace)
+        return _Slots({slot: watched(slot) for slot in used}, replace)
 
 
 def _refuse_after_crop(draft: Tensor) -> None:
@@ -185,6 +210,7 @@ def _refuse_after_crop(draft: Tensor) -> None:
 
 
 def _extent(x: Tensor | None) -> object:
+    """What keys and values must have in common: batch, heads, tokens and device."""
     return None if x is None else (x.shape[:3], x.device)
 
 

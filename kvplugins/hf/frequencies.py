@@ -27,29 +27,38 @@ def loaded_rotations(
 ) -> dict[Rotation | None, Rotation | None]:
     """Map each known rotation of `layers` to the one that the loaded model applies.
 
-    One that the model contradicts becomes unknown, if it is still as in the `built_in` adapters' layers. A third
-    party may know better what its model does.
+    `built_in` are the same layers before third parties' adapters ran. A rotation of theirs becomes unknown (None) if
+    the buffers contradict it, or if the model runs remote code. Any other stays: its author may know better.
     """
     rotations = {layer.rotation for layer in layers if layer.rotation is not None}
     if not rotations:
         return {}
     modules = _modules(model)
     buffers = _buffers(modules)
-    is_remote = any(cls.__module__.startswith(_REMOTE_CODE) for cls in set(map(type, modules)))
+    classes = {type(module) for module in modules}
+    is_remote = any(cls.__module__.startswith(_REMOTE_CODE) for cls in classes)
     corrected: dict[Rotation | None, Rotation | None] = {}
     for rotation in rotations:
         matched = _matched(rotation, buffers) if buffers and rotation.frequencies else rotation
-        if any(layer.rotation == rotation for layer in built_in):
-            corrected[rotation] = None if is_remote else matched
+        is_built_in = any(layer.rotation == rotation for layer in built_in)
+        if not is_built_in:
+            corrected[rotation] = rotation if matched is None else matched
+        elif is_remote:
+            corrected[rotation] = None
         else:
-            corrected[rotation] = matched or rotation
+            corrected[rotation] = matched
     return corrected
+
+
+def names_frequencies(buffer_name: str) -> bool:
+    """Whether a buffer of this name holds the frequencies that a model turns by, and not a spare copy of them."""
+    return buffer_name.endswith("inv_freq") and not buffer_name.endswith("original_inv_freq")
 
 
 def _modules(model: nn.Module) -> list[nn.Module]:
     """Faster than `model.modules()`, which builds the name of each."""
     modules, seen = [model], {model}
-    for module in modules:
+    for module in modules:  # the list grows as we go
         for child in module._modules.values():
             if child is not None and child not in seen:
                 seen.add(child)
@@ -60,10 +69,10 @@ def _modules(model: nn.Module) -> list[nn.Module]:
 def _buffers(modules: list[nn.Module]) -> frozenset[Frequencies]:
     found = set()
     for module in modules:
+        if type(module).__name__ in _IGNORE_THEIR_BUFFERS:
+            continue
         for name, buffer in module._buffers.items():
-            if not name.endswith("inv_freq") or name.endswith("original_inv_freq"):
-                continue
-            if buffer is not None and not buffer.is_meta and type(module).__name__ not in _IGNORE_THEIR_BUFFERS:
+            if names_frequencies(name) and buffer is not None and not buffer.is_meta:
                 found.add(tuple(buffer.flatten().tolist()))
     return frozenset(found)
 
@@ -74,7 +83,9 @@ def _matched(rotation: Rotation, buffers: frozenset[Frequencies]) -> Rotation | 
     matches = [buffer for buffer in buffers if _is_rounding_of(buffer, rotation.frequencies)]
     if len(matches) != 1:
         return None
-    return replace(rotation, frequencies=tuple(map(math.copysign, matches[0], rotation.frequencies)))
+    # A buffer has no signs, even in a model that turns backwards.
+    signed = tuple(math.copysign(loaded, computed) for loaded, computed in zip(matches[0], rotation.frequencies))
+    return replace(rotation, frequencies=signed)
 
 
 def _is_rounding_of(buffer: Frequencies, frequencies: Frequencies) -> bool:

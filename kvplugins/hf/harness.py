@@ -25,7 +25,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"Evaluation needs the lm-eval harness, and {error.name} is missing. Run pip install 'kvplugins[eval]' "
-        "(or pip install '.[eval]' in a checkout).",
+        "(or pip install 'lm-eval[hf]').",
         name=error.name,
     ) from error
 
@@ -33,7 +33,8 @@ __all__ = ["PolicyLM"]
 
 _Request = tuple[tuple[str, str] | None, list[int], list[int]]
 """The texts of a context and a continuation, and the tokens of each. A rolling window has no texts."""
-# Settings of `generate` that change what a cache holds, or when. Log-likelihoods never see them, so nothing may.
+# Settings of `generate` that change what a cache holds, or when. Log-likelihoods never see them, so we keep them
+# from generation too: both kinds of task must measure the same cache.
 _CACHE_SETTINGS = ("cache_implementation", "cache_config", "prefill_chunk_size", "prompt_lookup_num_tokens")
 
 
@@ -62,7 +63,7 @@ class PolicyLM(HFLM):
             raise KVPluginsError("The harness needs an end-of-text token. Set eos_token in the tokenizer's config.")
         self.policy = plan.spec
         self.cut_requests = 0
-        """How many lost the start of their context to `max_length`."""
+        """How many requests lost the start of their context to `max_length`."""
         self.longest_request = 0
         """In tokens, as far as the cache saw it. A lossy policy does nothing up to some length."""
         self._scorer = Scorer(self.model, plan.spec, self.softmax_dtype)
@@ -77,7 +78,7 @@ class PolicyLM(HFLM):
     ) -> list[tuple[float, bool]]:
         """The harness calls this for log-likelihoods, and for each window of a rolling one."""
         found: dict[int, Likelihood] = {}
-        sharing = defaultdict(list)
+        by_context: dict[tuple[int, ...], list[int]] = defaultdict(list)  # choices share one prefill of their context
         for index, (texts, context, continuation) in enumerate(requests):
             context = self._fitted(context, continuation)
             self.longest_request = max(self.longest_request, len(context) + len(continuation) - 1)
@@ -85,14 +86,21 @@ class PolicyLM(HFLM):
                 with self._autocast():
                     found[index] = self._scorer.running_text(context, continuation)
             else:
-                sharing[tuple(context)].append(index)
-        is_quiet = disable_tqdm or self.rank != 0 or not sharing
-        for shared, indices in tqdm(sharing.items(), desc=f"Contexts under {self.policy}", disable=is_quiet):
-            with self._autocast():
-                found.update(zip(indices, self._scorer.choices(shared, [requests[index][2] for index in indices])))
-            for index in indices:
-                self.cache_hook.add_partial("loglikelihood", requests[index][0], tuple(found[index]))
+                by_context[tuple(context)].append(index)
+        is_quiet = disable_tqdm or self.rank != 0 or not by_context
+        for shared, indices in tqdm(by_context.items(), desc=f"Contexts under {self.policy}", disable=is_quiet):
+            likelihoods = self._score_choices(shared, [requests[index] for index in indices])
+            found.update(zip(indices, likelihoods))
         return [(found[index].log_probability, found[index].is_greedy) for index in range(len(requests))]
+
+    def _score_choices(self, context: tuple[int, ...], requests: list[_Request]) -> list[Likelihood]:
+        """Score requests that share a context, and give each result to the harness's own store of results."""
+        continuations = [continuation for _, _, continuation in requests]
+        with self._autocast():
+            likelihoods = self._scorer.choices(context, continuations)
+        for (texts, _, _), likelihood in zip(requests, likelihoods):
+            self.cache_hook.add_partial("loglikelihood", texts, tuple(likelihood))
+        return likelihoods
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
         if taken := sorted({*_CACHE_SETTINGS, "use_cache"} & options.keys()):
@@ -119,7 +127,7 @@ class PolicyLM(HFLM):
 
     def _fitted(self, context: list[int], continuation: list[int]) -> list[int]:
         """The end of `context` that the harness's own model would read."""
-        if not (context and 0 < len(continuation) <= self.max_length):
+        if not context or not continuation or len(continuation) > self.max_length:
             raise KVPluginsError(
                 f"A request has {len(context):,} tokens of context and {len(continuation):,} to score. It needs at "
                 f"least one of each, and at most {self.max_length:,} to score. Mend the task, or raise max_length."

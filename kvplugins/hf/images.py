@@ -1,8 +1,12 @@
-"""The images of a prompt: which tokens stand for which, and what a forward pass needs for some of them."""
+"""The images of a prompt: which tokens stand for which, and what a forward pass needs for some of them.
+
+In the token ids, an image is a run of *placeholders*, which the model replaces by the image's features. A session that
+has the first images cached must pass the model only the others, so it needs to take their tensors apart.
+"""
 
 import inspect
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +22,8 @@ class Picture(NamedTuple):
     """An image or a tile that the model can take apart from the others. If none can, all together are one picture."""
 
     columns: range
-    parts: dict[str, slice]
+    """Where its placeholders lie in the token ids."""
+    spans: dict[str, slice]
     """Its share of each tensor, along `Images.axis`."""
 
 
@@ -39,7 +44,7 @@ def input_names(model: Any) -> set[str]:
 
 
 class Images:
-    """`inputs` are arguments that `input_names` lists, and `ids` is `[batch, tokens]`."""
+    """A prompt's image inputs, as pictures. `inputs` are those that `input_names` lists; `ids` is `[batch, tokens]`."""
 
     def __init__(self, model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> None:
         self.is_placeholder = ids.cpu().eq(placeholder(model) or 0)
@@ -52,8 +57,9 @@ class Images:
         rest = {name: value for name, value in inputs.items() if name not in TOKEN_TYPES}
         self.tensors = {name: value for name, value in rest.items() if isinstance(value, Tensor)}
         self.settings = {name: value for name, value in rest.items() if name not in self.tensors}
-        if odd := [name for name, value in self.settings.items() if not _is_plain(value)]:
-            raise Unservable(f"{odd[0]} in another form than one tensor")
+        for name, value in self.settings.items():
+            if not _is_plain(value):
+                raise Unservable(f"{name} in another form than one tensor")
         self.axis, self.pictures = self._divide()
 
     @property
@@ -62,11 +68,14 @@ class Images:
         return range(self.pictures[0].columns.start, self.pictures[-1].columns.stop)
 
     def tensors_of(self, first: Picture, last: Picture) -> dict[str, Tensor]:
-        """Of these pictures, and of those between them."""
+        """The share of each tensor that belongs to these two pictures and to those between them."""
         if first is self.pictures[0] and last is self.pictures[-1]:
             return self.tensors
-        spans = {name: slice(first.parts[name].start, last.parts[name].stop) for name in self.tensors}
-        return {name: x[:, spans[name]] if self.axis else x[spans[name]] for name, x in self.tensors.items()}
+        shares = {}
+        for name, x in self.tensors.items():
+            span = slice(first.spans[name].start, last.spans[name].stop)
+            shares[name] = x[span] if self.axis == 0 else x[:, span]
+        return shares
 
     def inputs_for(self, start: int, stop: int) -> dict[str, Any]:
         """For a pass over these columns, which must not cut a picture."""
@@ -77,28 +86,39 @@ class Images:
         return self.tensors_of(inside[0], inside[-1]) | self.settings | types
 
     def _divide(self) -> tuple[int, list[Picture]]:
-        """A picture for each run of placeholders, if the tensors lie in one of the three usual ways."""
+        """The axis along which the pictures lie, and a picture for each run of placeholders, or else one for all."""
         runs = _runs(self.is_placeholder.any(0))
-        count, tensors = len(runs), self.tensors
-        is_simple = len(self.is_placeholder) == 1 and not any(
-            isinstance(x, list | tuple) for x in self.settings.values()
+        axis, sizes = _likely_layout(self.tensors, runs)
+        is_one_row = len(self.is_placeholder) == 1
+        has_lists = any(isinstance(value, list | tuple) for value in self.settings.values())
+        layout_fits = all(
+            len(sizes[name]) == len(runs) and x.ndim > axis and x.shape[axis] == sum(sizes[name])
+            for name, x in self.tensors.items()
         )
-        axis, sizes = 0, dict.fromkeys(tensors, [1] * count)
-        if _GRID in tensors:  # the patches of all images, end to end
-            sizes["pixel_values"] = tensors[_GRID].prod(-1).flatten().tolist()
-        elif len({len(run) for run in runs}) == 1 and all(x.shape[:2] == (1, count) for x in tensors.values()):
-            axis = 1  # equal tiles, in a batch of one
-        fits = all(
-            len(sizes[name]) == count and x.ndim > axis and x.shape[axis] == sum(sizes[name])
-            for name, x in tensors.items()
-        )
-        if not (is_simple and fits):
+        if not is_one_row or has_lists or not layout_fits:
             return 0, [Picture(range(runs[0].start, runs[-1].stop), {})]
-        spans = {name: [slice(*ends) for ends in pairwise(accumulate(sizes[name], initial=0))] for name in tensors}
-        return axis, [Picture(run, {name: spans[name][at] for name in tensors}) for at, run in enumerate(runs)]
+        edges = {name: list(accumulate(sizes[name], initial=0)) for name in self.tensors}
+        pictures = []
+        for index, run in enumerate(runs):
+            spans = {name: slice(edges[name][index], edges[name][index + 1]) for name in self.tensors}
+            pictures.append(Picture(run, spans))
+        return axis, pictures
+
+
+def _likely_layout(tensors: Mapping[str, Tensor], runs: list[range]) -> tuple[int, dict[str, list[int]]]:
+    """Guess among the three usual layouts: the pictures' axis, and for each tensor the size of each picture on it."""
+    sizes = {name: [1] * len(runs) for name in tensors}
+    if _GRID in tensors:  # the patches of all images, end to end
+        sizes["pixel_values"] = tensors[_GRID].prod(-1).flatten().tolist()
+        return 0, sizes
+    runs_are_equal = len({len(run) for run in runs}) == 1
+    if runs_are_equal and all(x.shape[:2] == (1, len(runs)) for x in tensors.values()):  # tiles, in a batch of one
+        return 1, sizes
+    return 0, sizes  # a batch of images
 
 
 def _runs(marks: Tensor) -> list[range]:
+    """The stretches in which a boolean vector is true."""
     edges = torch.nn.functional.pad(marks, (1, 1)).diff().nonzero().flatten().tolist()
     return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2])]
 

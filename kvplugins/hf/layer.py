@@ -1,4 +1,7 @@
-"""One layer's parts, in the form of a transformers cache layer."""
+"""One layer's parts, in the form of a transformers cache layer: what `cache.layers[i]` is.
+
+The method names are those of stock layers, since models and users call them. The tensors are in `editable.py`.
+"""
 
 import copy
 from functools import partial
@@ -30,22 +33,17 @@ class PluginLayer(EditableTokens):
         super().__init__(plan, parts, status)
         # Which mask the model gives this layer; a forced window does not change that.
         self.is_sliding = plan.layer.window is not None
-        compileable = {policy.part for policy in plan.parts if policy.compileable}
-        self.is_compileable = compileable == set(parts)
+        compileable_parts = {policy.part for policy in plan.parts if policy.compileable}
+        self.is_compileable = compileable_parts == set(parts)
         self.recurrent_states_to_keep = 0
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.plan.policy})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PluginLayer":
-        for shared in (
-            self.plan,
-            self.plan.layer,
-            self.plan.codec,
-            self.plan.retention,
-            self.plan.placement,
-            self.plan.selection,
-        ):
+        """The copy shares the plan and its policies, which never change, and has no drafts."""
+        plan = self.plan
+        for shared in (plan, plan.layer, plan.codec, plan.retention, plan.placement, plan.selection):
             memo[id(shared)] = shared
         memo.setdefault(id(self.status), self.status)  # looping models add copies of layers to the same cache
         twin = object.__new__(type(self))
@@ -63,11 +61,15 @@ class PluginLayer(EditableTokens):
 
     @record_past.setter
     def record_past(self, recording: bool) -> None:
-        if recording != self._recording:
-            self._recording = recording
-            for part in self.parts.values():
-                part.start_recording() if recording else part.stop_recording()
-            self.keep_drafts_that_fit(0)
+        if recording == self._recording:
+            return
+        self._recording = recording
+        for part in self.parts.values():
+            if recording:
+                part.start_recording()
+            else:
+                part.stop_recording()
+        self.keep_drafts_that_fit(cropped=0)
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = 0, **kwargs: Any) -> None:
         self.record_past = True
@@ -81,7 +83,7 @@ class PluginLayer(EditableTokens):
             part.reset()
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.drafts is not None:
+        if self.drafts is not None:  # saves a call in each step
             self.forget_drafts()
         status = self.status
         status.check_whole()
@@ -92,11 +94,14 @@ class PluginLayer(EditableTokens):
             status.note_cut_short(type(error))
             raise
         status.rows = key_states.shape[0]
-        if isinstance(keys := result[0], Handle) and isinstance(step := keys.step, Step) and step.listeners:
+        keys = result[0]
+        step = keys.step if isinstance(keys, Handle) else None
+        if isinstance(step, Step) and step.listeners:
             step.listeners[:] = [partial(self._settle_after_attention, listener) for listener in step.listeners]
         return result
 
     def _settle_after_attention(self, listener: Listener, asked: Asked) -> None:
+        """A score that waits for the queries changes the layer after `update`, so it needs the same guards."""
         self.forget_drafts()
         with self.status.changing():
             listener(asked)
@@ -133,17 +138,26 @@ class PluginLayer(EditableTokens):
     reorder_cache = batch_select_indices = batch_repeat_interleave = _refuse_rows
 
     def get_seq_length(self) -> int:
-        part = self.kv or next(iter(self.parts.values()), None)
+        part = self.kv
+        if part is None:
+            part = next(iter(self.parts.values()), None)
         return part.seen if part else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.kv.mask_span(query_length) if self.kv else (self.get_seq_length() + query_length, 0)
+        """How many columns the mask needs, and the position of the first."""
+        if self.kv:
+            return self.kv.mask_span(query_length)
+        return self.get_seq_length() + query_length, 0
 
     def get_max_length(self) -> int:
-        if self.kv and (limit := self.kv.max_length) is not None:
+        """-1 if there is no limit, as in transformers."""
+        limit = self.kv.max_length if self.kv else None
+        if limit is not None:
             return limit
         retention = self.plan.retention
-        return retention.size + retention.sinks if isinstance(retention, Window) and retention.size else -1
+        if isinstance(retention, Window) and retention.size:
+            return retention.size + retention.sinks
+        return -1
 
     @property
     def is_initialized(self) -> bool:
@@ -190,9 +204,13 @@ LinearAttentionCacheLayerMixin.register(RecurrentLayer)
 
 
 def make_layer(plan: LayerPlan, parts: dict[PartName, Any], status: Status) -> PluginLayer:
+    if "kv" in parts and "state" in parts:
+        return HybridLayer(plan, parts, status)
+    if "kv" in parts:
+        return AttentionLayer(plan, parts, status)
     if "state" in parts:
-        return (HybridLayer if "kv" in parts else RecurrentLayer)(plan, parts, status)
-    return (AttentionLayer if "kv" in parts else PluginLayer)(plan, parts, status)
+        return RecurrentLayer(plan, parts, status)
+    return PluginLayer(plan, parts, status)
 
 
 class _CopyOutOfGraph(TorchFunctionMode):

@@ -15,10 +15,13 @@ class Options(NamedTuple):
 
 
 def resolve(model: Any, kwargs: dict[str, Any]) -> Options:
+    """Merge the arguments with the model's defaults, by the method that `generate` itself uses."""
     named = inspect.signature(GenerationMixin.generate).parameters
     others = {name: value for name, value in kwargs.items() if name not in named}
-    return Options(*model._prepare_generation_config(kwargs.get("generation_config"), **others))
+    config, model_inputs = model._prepare_generation_config(kwargs.get("generation_config"), **others)
+    return Options(config, model_inputs)
 
 
 def speculates(config: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call drafts tokens and verifies them, and so will crop the cache."""
     return config.get_generation_mode(kwargs.get("assistant_model")) == GenerationMode.ASSISTED_GENERATION

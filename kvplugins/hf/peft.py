@@ -1,4 +1,7 @@
-"""What PEFT does to a model. It is recognized by its attributes, so that it need not be installed."""
+"""What PEFT does to a model, for sessions and pools: which of its adapters are in effect, and which forbid reuse.
+
+Here *adapter* has PEFT's meaning. PEFT is recognized by its attributes, so that it need not be installed.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+# The attributes by which each of PEFT's layers knows which adapters to apply.
 _STATE = ("_active_adapter", "_disable_adapters", "merged_adapters")
 _OBSTACLES = {
     "ADAPTION_PROMPT": "it attends to an adaption prompt beside the cache",
@@ -44,8 +48,9 @@ def obstacle(model: Any) -> str | None:
             return "its aLoRA adapter turns on at tokens that may come later"
         if getattr(config, "sample_at_inference", False):
             return "its PVeRA adapter draws random numbers"
-        if reason := _OBSTACLES.get(getattr(config.peft_type, "value", "")):
-            return reason
+        method = getattr(config.peft_type, "value", "")
+        if method in _OBSTACLES:
+            return _OBSTACLES[method]
     return None
 
 
@@ -57,29 +62,36 @@ def mixes_adapters(model: Any) -> bool:
     return any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks)
 
 
+class AdapterChild(NamedTuple):
+    """A module that PEFT has added. It usually is a dict with an entry for each adapter, as `lora_A` is."""
+
+    name: str
+    module: nn.Module
+    entries: dict[str, str] | None
+    """Those that count, each with the name to know it by. None for all of them, under their own names."""
+
+
 class AdapterLayer(NamedTuple):
     """What is in effect of a module that PEFT has put around one of the model's."""
 
     settings: tuple[str, ...]
-    """The attributes that say so."""
+    """The names of the attributes that decide what is in effect."""
     state: str | None
     """Their meaning as JSON. None if the layer computes just what the model's own module does."""
-    parts: list[tuple[str, nn.Module, dict[str, str] | None]]
-    """Its children other than the model's own module. With each, which of its entries count and under which names."""
+    children: list[AdapterChild]
 
 
 def adapter_layer(module: Any) -> AdapterLayer | None:
+    """None if the module is not one of PEFT's layers."""
     if not (hasattr(type(module), "adapter_layer_names") and hasattr(module, "_active_adapter")):
         return None
     if _is_plain_lora(module):
         return _lora_layer(module)
     # Of other methods everything counts, even adapters that are not active.
-    settings = tuple(dict.fromkeys(name for name in (*_STATE, *_plain_options(module)) if hasattr(module, name)))
+    names = dict.fromkeys([*_STATE, *_plain_options(module)])  # each once, in order
+    settings = tuple(name for name in names if hasattr(module, name))
     state = {name: getattr(module, name) for name in settings} | {"_active_adapter": _active(module)}
-    parts = [
-        (name, child, None) for name, child in module._modules.items() if name != "base_layer" and child is not None
-    ]
-    return AdapterLayer(settings, json.dumps(state, sort_keys=True), list(parts))
+    return AdapterLayer(settings, json.dumps(state, sort_keys=True), _added_children(module, entries=None))
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -99,13 +111,17 @@ def _lora_layer(module: Any) -> AdapterLayer:
     active = [name for name in _active(module) if name in module.scaling]
     if module.merged_adapters or module._disable_adapters or not active:
         return AdapterLayer(settings, None, [])
-    names = {name: f"adapter{order}" for order, name in enumerate(active)}
-    parts = [
-        (name, child, names) for name, child in module._modules.items() if name != "base_layer" and child is not None
+    entries = {name: f"adapter{order}" for order, name in enumerate(active)}
+    state = {"scaling": [float(module.scaling[name]) for name in active]}
+    return AdapterLayer(settings, json.dumps(state), _added_children(module, entries))
+
+
+def _added_children(module: Any, entries: dict[str, str] | None) -> list[AdapterChild]:
+    """All but the model's own module."""
+    children = module._modules.items()
+    return [
+        AdapterChild(name, child, entries) for name, child in children if name != "base_layer" and child is not None
     ]
-    return AdapterLayer(
-        settings, json.dumps({"scaling": [float(module.scaling[name]) for name in active]}), list(parts)
-    )
 
 
 def _active(module: Any) -> list[str]:

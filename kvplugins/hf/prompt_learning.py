@@ -1,4 +1,7 @@
-"""What PEFT's prompt learning does to a cache in `generate`. PEFT is optional, so nothing here imports it."""
+"""What PEFT's prompt learning does to a cache in `generate`. PEFT is optional, so nothing here imports it.
+
+Such an adapter puts learned *virtual tokens* before the prompt: as embeddings, or in prefix tuning as keys and values.
+"""
 
 from typing import Any
 
@@ -8,8 +11,10 @@ _PREFIX_METHODS = ("PREFIX_TUNING", "CARTRIDGE")
 
 
 def wrapper_of(model: Any) -> Any:
-    """The prompt-learning `PeftModel` that is generating with `model`. It lends the model a method for that time."""
-    owner = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
+    """The prompt-learning `PeftModel` that is generating with `model`, or None."""
+    # While it generates, it puts a method of its own on the model. That is the only way back to it.
+    method = vars(model).get("prepare_inputs_for_generation")
+    owner = getattr(method, "__self__", None)
     config = getattr(owner, "active_peft_config", None)
     return owner if getattr(config, "is_prompt_learning", False) else None
 
@@ -36,6 +41,6 @@ def check_virtual_tokens(is_warm: bool, is_static: bool, is_chunked: bool, specu
         (is_chunked, "a chunked prefill", "Drop prefill_chunk_size."),
         (speculates, "speculation", "Drop the speculation."),
     )
-    for holds, what, fix in obstacles:
-        if holds:
+    for applies, what, fix in obstacles:
+        if applies:
             raise KVPluginsError(f"PEFT's prompt learning misplaces its virtual tokens with {what}. {fix}")

@@ -1,4 +1,7 @@
-"""Our caches as pytrees, for `torch.export` and `tree_map`. Only fixed-shape ones are a fixed list of tensors."""
+"""Our caches as pytrees, for `torch.export` and `tree_map`. Only fixed-shape ones are a fixed list of tensors.
+
+torch takes a pytree apart into its tensors and an *outline* of all the rest, and builds it again from the two.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +26,10 @@ def _refuse(cache: PluginCache) -> NoReturn:
 
 
 class _Unopened:
-    """The one leaf of any other cache. Code that only passes its arguments through a pytree gets the cache back."""
+    """The one leaf of a cache without fixed shapes.
+
+    Code that only passes its arguments through a pytree gets the cache back. Any other use of it is refused.
+    """
 
     def __init__(self, cache: PluginCache) -> None:
         self.cache = cache
@@ -54,20 +60,23 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
         items = value.items()
     elif type(value) in (list, tuple):
         items = enumerate(value)
-    elif isinstance(value, PluginCache | PluginLayer | Part) or _holds_tensors(value):
-        items = (vars(value) | ({"drafts": None} if isinstance(value, PluginLayer) else {})).items()
+    elif isinstance(value, PluginLayer):
+        items = (vars(value) | {"drafts": None}).items()
+    elif isinstance(value, PluginCache | Part) or _may_hold_tensors(value):
+        items = vars(value).items()
     else:
         return value
     return _Outline(type(value), tuple((name, _outline(item, tensors)) for name, item in items))
 
 
-def _holds_tensors(value: Any) -> bool:
+def _may_hold_tensors(value: Any) -> bool:
     """Whether it is a part's helper object, and not a frozen description that all copies may share."""
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
     return hasattr(value, "__dict__") and not (is_frozen or callable(value))
 
 
 def _filled(outline: Any, tensors: Iterator[Tensor], status: Status) -> Any:
+    """The reverse of `_outline`. The cache and all its layers get the one `status`."""
     if not isinstance(outline, _Outline):
         return outline
     if outline.kind is Tensor:

@@ -1,4 +1,7 @@
-"""What the layers under a `Score` need from the whole cache: where the prompt ends, and budgets that they share."""
+"""The base class of the cache for what scores need from all layers: where the prompt ends, and shared budgets.
+
+Under `per_layer="adaptive"`, layers compete for one budget. None of them can evict until all have been scored.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,13 +16,15 @@ from .status import Status
 
 class ScoredLayers:
     def __init__(self, layers: list[PluginLayer], status: Status, plan: Plan) -> None:
-        self.layers, self.status = layers, status
+        self.layers = layers
+        self.status = status
         self.prompt_end = 0
         """Where the prompt ends that is being fed, if `generate` or a session feeds one."""
         self.scores_whole_prompts = False
         """Whether a score with a budget also waits for that end before it evicts, as one with `keep` does."""
         scores = [layer.retention for layer in plan.layers if isinstance(layer.retention, Score)]
         self._follows_prompts = bool(scores) or any(layer.selection for layer in plan.layers)
+        """Whether the layers must be told `prompt_end`."""
         self._shares_budgets = any(score.per_layer == "adaptive" for score in scores)
 
     def scored_layers(self) -> Iterator[tuple[PluginLayer, ScoredHistory | None]]:
@@ -42,15 +47,25 @@ class ScoredLayers:
         """Evict in the layers that share a budget, once a scoring is due in all of them."""
         if not self._shares_budgets:
             return
-        groups: dict[tuple[int, ...], list[tuple[PluginLayer, ScoredHistory | None]]] = defaultdict(list)
-        for layer, history in self.scored_layers():
+        groups: dict[tuple[int, ...], list[PluginLayer]] = defaultdict(list)
+        for layer, _ in self.scored_layers():
             if getattr(layer.plan.retention, "per_layer", None) == "adaptive":
-                groups[layer.plan.peers].append((layer, history))
+                groups[layer.plan.peers].append(layer)
         for group in groups.values():
-            due = [history for layer, history in group if history and history.is_due]
-            is_waiting = group[0][0].record_past and not even_if_recording
-            if len(due) == len(group) and len({history.seen for history in due}) == 1 and not is_waiting:
-                with self.status.changing():
-                    for layer, _ in group:
-                        layer.forget_drafts()
-                    ScoredHistory.score_together(due)
+            if even_if_recording or not group[0].record_past:
+                self._score_if_all_are_due(group)
+
+    def _score_if_all_are_due(self, group: list[PluginLayer]) -> None:
+        histories = []
+        for layer in group:
+            assert isinstance(layer.kv, Engine)
+            history = layer.kv.scored
+            if history is None or not history.is_due:
+                return
+            histories.append(history)
+        if len({history.seen for history in histories}) > 1:  # the forward pass has not reached them all
+            return
+        with self.status.changing():
+            for layer in group:
+                layer.forget_drafts()
+            ScoredHistory.score_together(histories)

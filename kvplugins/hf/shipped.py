@@ -1,4 +1,4 @@
-"""Finds the files that a model came with."""
+"""Finds the files that a model came with, such as a calibration: in its folder, or on the hub."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,8 @@ from transformers.utils import cached_file
 
 def name_of(model: Any) -> str:
     """The hub id or the folder that a model or a config was loaded from. Empty if there is none."""
-    return str(getattr(model, "config", model).name_or_path or "")
+    config = getattr(model, "config", model)
+    return str(config.name_or_path or "")
 
 
 def folder_of(model: Any) -> Path | None:
@@ -19,7 +20,8 @@ def folder_of(model: Any) -> Path | None:
 
 def hub_file(model: Any, name: str) -> Path | None:
     """A file of the very revision that the model was loaded from. The hub's cache remembers it, or its absence."""
-    commit = getattr(getattr(model, "config", model), "_commit_hash", None)
+    config = getattr(model, "config", model)
+    commit = getattr(config, "_commit_hash", None)
     if not commit:
         return None
     try:

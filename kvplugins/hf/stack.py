@@ -1,4 +1,8 @@
-"""Operations on all the layers of a cache: each happens on all of them or on none."""
+"""The base class of the cache for operations on all its layers. Each happens on all of them or on none.
+
+These are what users and sessions call: crop, choose rows, save and load, move, rewind. What a model calls is in
+`cache.py`. A part's *address* is `layer.part`, as in `0.kv`, and its tensors are named `layer.part.name`.
+"""
 
 import copy
 from collections import defaultdict
@@ -15,7 +19,7 @@ from .._parts import Part
 from .._plan import LayerPlan, Plan, build_parts
 from .._storage.coding import sealing
 from .._storage.engine import Engine
-from .layer import make_layer
+from .layer import PluginLayer, make_layer
 from .padded import PaddedLayers
 from .status import Status
 
@@ -33,11 +37,10 @@ class LayerStack(PaddedLayers):
         self.plan = plan
         self.refills = 0
         """How often the model has made the cache start again."""
-        self.length_limit = min((n for layer in self.layers if layer.kv and (n := layer.kv.max_length)), default=None)
+        limits = [layer.kv.max_length for layer in layers if layer.kv and layer.kv.max_length]
+        self.length_limit = min(limits, default=None)
         self._placed = any(layer.placement for layer in plan.layers)
-        self._steps_can_be_undone = bool(plan.layers) and not any(
-            layer.parts or sealing(layer.codec) or layer.layer.cross_attention for layer in plan.layers
-        )
+        self._steps_can_be_undone = bool(plan.layers) and all(map(_crop_leaves_no_trace, plan.layers))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         memo[id(self.plan)] = self.plan
@@ -65,10 +68,17 @@ class LayerStack(PaddedLayers):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """Tokens seen, including any that were evicted."""
-        layer = self.layers[layer_idx] if layer_idx < len(self.layers) else None
-        if layer and (not layer.parts or (layer_idx == 0 and layer.plan.layer.cross_attention)):
-            layer = next((item for item in self.layers if item.parts and not item.plan.layer.cross_attention), None)
-        return layer.get_seq_length() if layer else 0
+        if layer_idx >= len(self.layers):
+            return 0
+        layer = self.layers[layer_idx]
+        # Layer 0 is the default, by which callers mean the whole cache. So there we never count an image's tokens.
+        counts_an_image = layer_idx == 0 and layer.plan.layer.cross_attention
+        if layer.parts and not counts_an_image:
+            return layer.get_seq_length()
+        for other in self.layers:
+            if other.parts and not other.plan.layer.cross_attention:
+                return other.get_seq_length()
+        return 0
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         """The length, for a mask: as a tensor if an int would wait for the device."""
@@ -110,14 +120,16 @@ class LayerStack(PaddedLayers):
         with self.status.changing():
             for layer in self.layers:
                 layer.reset()
-            self._real, self.prompt_end = None, 0
+            self._real = None
+            self.prompt_end = 0
             self._forget_padding_from(0)
         self.status.torn = self.status.interrupted = False
 
     def refill(self) -> None:
         """Forget the tokens, which are about to be fed again, but not their padding nor the recording."""
-        real, prompt_end, recording = self._real, self.prompt_end, [layer.record_past for layer in self.layers]
-        tables, self._tables = self._tables, None
+        real, prompt_end, tables = self._real, self.prompt_end, self._tables
+        recording = [layer.record_past for layer in self.layers]
+        self._tables = None  # or `reset` would clear them
         self.reset()
         self._real, self.prompt_end, self._tables = real, prompt_end, tables
         self.refills += 1
@@ -142,7 +154,8 @@ class LayerStack(PaddedLayers):
     def crop(self, tokens_to_remove: int) -> None:
         """Take back the latest tokens, given as a negative number as in transformers."""
         self.check_whole()
-        tokens, seen = -int(tokens_to_remove), self.get_seq_length()
+        tokens = -int(tokens_to_remove)
+        seen = self.get_seq_length()
         if tokens != -tokens_to_remove:
             raise KVPluginsError(f"crop takes a whole number of tokens, not {tokens_to_remove!r}.")
         if tokens < 0:
@@ -167,15 +180,7 @@ class LayerStack(PaddedLayers):
         self.check_whole()
         if self.status.rows < 0:
             return
-        rows = torch.as_tensor(indices)
-        if rows.dtype == torch.bool and rows.shape == (self.status.rows,):
-            rows = rows.nonzero().flatten()
-        valid = rows.ndim == 1 and len(rows) > 0 and not rows.is_floating_point() and rows.dtype != torch.bool
-        if not (valid and bool(((rows >= -self.status.rows) & (rows < self.status.rows)).all())):
-            raise KVPluginsError(
-                f"Rows must be a non-empty list of indices below {self.status.rows}, not {rows.tolist()}."
-            )
-        rows = rows.long() % self.status.rows
+        rows = _checked_rows(indices, self.status.rows)
         with self.status.changing():
             for layer in self.layers:
                 layer.select(rows)
@@ -195,11 +200,13 @@ class LayerStack(PaddedLayers):
         """Copies of everything needed to continue, as `layer.part.name`."""
         self.check_whole()
         state: dict[str, Tensor] = {}
-        for at, part in self.named_parts():
-            is_copied = type(part) is Engine
-            state |= {f"{at}.{name}": x if is_copied else x.clone() for name, x in part.state().items()}
-        copies = enumerate(self.layers[len(self.plan.layers) :], len(self.plan.layers))
-        return state | {f"{index}.copy.of": torch.tensor(layer.plan.layer.index) for index, layer in copies}
+        for address, part in self.named_parts():
+            gives_copies = type(part) is Engine
+            for name, x in part.state().items():
+                state[f"{address}.{name}"] = x if gives_copies else x.clone()
+        for index in range(len(self.plan.layers), len(self.layers)):  # those that a looping model has added
+            state[f"{index}.copy.of"] = torch.tensor(self.layers[index].plan.layer.index)
+        return state
 
     def load_state(self, state: Mapping[str, Tensor], device_of: Mapping[int, torch.device] | None = None) -> None:
         """Become the cache that gave `state`, or stay as it is if that does not fit.
@@ -211,28 +218,35 @@ class LayerStack(PaddedLayers):
             raise KVPluginsError("load_state takes a dict of tensors, as state() gives it.")
         groups = by_part(state)
         try:
-            plans = list(self.plan.layers)
-            while copied := groups.pop(f"{len(plans)}.copy", None):
-                plans.append(self.plan.layers[int(copied["of"])])
-            layers = [make_layer(plan, build_parts(plan), self.status) for plan in plans]
-            for index, layer in enumerate(layers):
-                for name, part in layer.parts.items():
-                    tensors = groups.pop(f"{index}.{name}", {})
-                    device = (device_of or {}).get(layer.plan.layer.index)
-                    if device is None and name == "kv" and layer.plan.placement:
-                        device = self._device_served_by(tensors, layer.plan)
-                    part.load_state({key: x.to(device) if x.ndim else x for key, x in tensors.items()})
-            if groups:
-                raise ValueError(f"it has no part {min(groups)}")
-            if len(rows := {len(tensor) for tensor in state.values() if tensor.ndim}) > 1:
-                raise ValueError(f"its tensors have different numbers of rows, {sorted(rows)}")
+            layers = self._loaded_layers(groups, device_of or {})
+            rows = _rows_in(state)
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise KVPluginsError(f"The state does not fit a cache of {self.plan.spec}: {error!r}.") from error
         for layer in self.layers:
             layer.forget_drafts()
-        self.layers, self._real = layers, None
+        self.layers = layers
+        self._real = None
         self._forget_padding_from(0)
-        vars(self.status).update(vars(Status(rows=max(rows, default=-1))))
+        vars(self.status).update(vars(Status(rows=rows)))  # in place, since the layers hold it too
+
+    def _loaded_layers(
+        self, groups: dict[str, dict[str, Tensor]], device_of: Mapping[int, torch.device]
+    ) -> list[PluginLayer]:
+        """New layers that hold the tensors of each part. They use `groups` up."""
+        plans = list(self.plan.layers)
+        while copied := groups.pop(f"{len(plans)}.copy", None):
+            plans.append(self.plan.layers[int(copied["of"])])
+        layers = [make_layer(plan, build_parts(plan), self.status) for plan in plans]
+        for index, layer in enumerate(layers):
+            for name, part in layer.parts.items():
+                tensors = groups.pop(f"{index}.{name}", {})
+                device = device_of.get(layer.plan.layer.index)
+                if device is None and name == "kv" and layer.plan.placement:
+                    device = self._device_served_by(tensors, layer.plan)
+                part.load_state({key: x.to(device) if x.ndim else x for key, x in tensors.items()})
+        if groups:
+            raise ValueError(f"it has no part {min(groups)}")
+        return layers
 
     def _device_served_by(self, offloaded: Mapping[str, Tensor], plan: LayerPlan) -> torch.device | None:
         """Where a layer computes, if its tensors all lie in host memory and so do not say: where it does now."""
@@ -250,39 +264,49 @@ class LayerStack(PaddedLayers):
                 "model and fill a new cache."
             ) from error
         self.check_whole()
-        if any(_devices(part) - {device} for _, part in self.named_parts()):
-            real, recording = self._real, [(layer.record_past, layer.recurrent_states_to_keep) for layer in self.layers]
-            tables = copy.deepcopy(self._tables)
-            self.load_state(self.state(), dict.fromkeys(range(len(self.layers)), device))
-            self._tables = tables
-            self._real = None if real is None else real.to(device)
-            for layer, (was_recording, states) in zip(self.layers, recording):
-                if was_recording:
-                    layer.activate_past_recording(states)
+        if all(_devices(part) <= {device} for _, part in self.named_parts()):
+            return self
+        # Loading a state forgets the padding and the recording, so we put those back.
+        real = self._real
+        tables = copy.deepcopy(self._tables)
+        recording = [(layer.record_past, layer.recurrent_states_to_keep) for layer in self.layers]
+        self.load_state(self.state(), dict.fromkeys(range(len(self.layers)), device))
+        self._tables = tables
+        self._real = None if real is None else real.to(device)
+        for layer, (was_recording, states_to_keep) in zip(self.layers, recording):
+            if was_recording:
+                layer.activate_past_recording(states_to_keep)
         return self
 
     def checkpoint(self) -> dict[str, Tensor]:
         """Copy what a crop could not bring back. Empty if a crop always can."""
         self.check_whole()
-        return {f"{at}.{name}": tensor for at, part in self.named_parts() for name, tensor in part.checkpoint().items()}
+        checkpoint = {}
+        for address, part in self.named_parts():
+            for name, x in part.checkpoint().items():
+                checkpoint[f"{address}.{name}"] = x
+        return checkpoint
 
     def rewind(self, seen: int, checkpoint: Mapping[str, Tensor]) -> None:
         """Go back to a checkpoint, even from the middle of a forward pass."""
-        self.go_back(seen, by_part(checkpoint), {})
+        self.go_back(seen, by_part(checkpoint), forks={})
 
     def go_back(self, seen: int, checkpoints: Mapping[str, Mapping[str, Tensor]], forks: Mapping[str, Part]) -> None:
-        """Rewind each part to its checkpoint, or put its earlier fork in its place, or else crop it."""
-        parts = {at: part for at, part in self.named_parts(cross=False) if at not in forks}
-        cropped = [part for at, part in parts.items() if at not in checkpoints and part.seen > seen]
+        """Rewind each part to its checkpoint, or put its earlier fork in its place, or else crop it.
+
+        `checkpoints` and `forks` go by the address of the part.
+        """
+        parts = {address: part for address, part in self.named_parts(cross=False) if address not in forks}
+        cropped = [part for address, part in parts.items() if address not in checkpoints and part.seen > seen]
         if not 0 <= seen <= self.get_seq_length() or not all(part.can_crop(part.seen - seen) for part in cropped):
             raise KVPluginsError(
                 f"Cannot rewind from {self.get_seq_length()} to {seen} tokens. Pass an earlier length of this cache, "
                 "with what checkpoint() gave there."
             )
         with self.status.changing():
-            for at, part in parts.items():
-                if at in checkpoints or part.seen > seen:
-                    part.rewind(seen, checkpoints.get(at, {}))
+            for address, part in parts.items():
+                if address in checkpoints or part.seen > seen:
+                    part.rewind(seen, checkpoints.get(address, {}))
             for index, layer in enumerate(self.layers):
                 layer.forget_drafts()
                 if fork := forks.get(f"{index}.kv"):
@@ -291,15 +315,44 @@ class LayerStack(PaddedLayers):
         self.status.interrupted = False
 
     def named_parts(self, cross: bool = True) -> Iterator[tuple[str, Part]]:
-        """Each part, as `layer.part`. Without `cross`, not those of cross-attention."""
+        """Each part with its address. Without `cross`, not those of cross-attention."""
         for index, layer in enumerate(self.layers):
             if cross or not layer.plan.layer.cross_attention:
                 yield from ((f"{index}.{name}", part) for name, part in layer.parts.items())
 
     def _crop_obstacle(self, tokens: int) -> str | None:
         """The first part that cannot be cropped. Parts that the model never fed have nothing to take back."""
-        parts = self.named_parts(cross=False) if tokens else ()
-        return next((at for at, part in parts if part.seen and not part.can_crop(tokens)), None)
+        if not tokens:
+            return None
+        for address, part in self.named_parts(cross=False):
+            if part.seen and not part.can_crop(tokens):
+                return address
+        return None
+
+
+def _crop_leaves_no_trace(plan: LayerPlan) -> bool:
+    """Sealing is lossy, we cannot vouch for a whole part, and cross-attention is never cropped."""
+    return not (sealing(plan.codec) or plan.parts or plan.layer.cross_attention)
+
+
+def _checked_rows(indices: Tensor, count: int) -> Tensor:
+    """Indices or a boolean mask over `count` rows, as indices from 0."""
+    rows = torch.as_tensor(indices)
+    if rows.dtype == torch.bool and rows.shape == (count,):
+        rows = rows.nonzero().flatten()
+    are_integers = not rows.is_floating_point() and rows.dtype != torch.bool
+    is_list = rows.ndim == 1 and len(rows) > 0
+    if not (are_integers and is_list and bool(((rows >= -count) & (rows < count)).all())):
+        raise KVPluginsError(f"Rows must be a non-empty list of indices below {count}, not {rows.tolist()}.")
+    return rows.long() % count
+
+
+def _rows_in(state: Mapping[str, Tensor]) -> int:
+    """The batch size of a state, or -1 for that of an empty cache."""
+    rows = {len(x) for x in state.values() if x.ndim}
+    if len(rows) > 1:
+        raise ValueError(f"its tensors have different numbers of rows, {sorted(rows)}")
+    return max(rows, default=-1)
 
 
 def _devices(part: Part) -> set[torch.device]:
@@ -309,7 +362,7 @@ def _devices(part: Part) -> set[torch.device]:
 
 
 def by_part(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """Split `layer.part.name` into `layer.part` and `name`."""
+    """Group tensors that are named `layer.part.name`: by `layer.part`, and then by `name`."""
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         fields = key.split(".", 2)

@@ -1,4 +1,7 @@
-"""What a cache and its layers know together: their rows, and whether they are whole."""
+"""What a cache and all its layers know together: their rows, and whether they are *whole*, that is, fit to go on.
+
+`steps.py` sets the marks of a forward pass, and reads them after an exception to decide what can be taken back.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +11,7 @@ from .._errors import KVPluginsError, UnfinishedError
 @dataclass
 class Status:
     rows: int = -1
+    """The batch size, or -1 before the first update."""
     torn: bool = False
     """An exception left a part half changed."""
     interrupted: bool = False
@@ -22,7 +26,7 @@ class Status:
     """How many layers have new keys and wait for values to match, or the reverse."""
 
     def changing(self) -> "_Change":
-        """Goes round each change, and marks the cache as torn if an exception cuts that short."""
+        """The context for each change. It marks the cache as torn if an exception cuts the change short."""
         self.is_touched = True
         return _Change(self)
 

@@ -1,4 +1,4 @@
-"""transformers' own caches, as peers to measure against."""
+"""transformers' own caches, which `kvplugins compare` and the benchmarks measure ours against."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, QuantizedCache, StaticCache
 
 from .._parts import storage_bytes
+from .survey import plain_tensors
 
 CacheMaker = Callable[[int], Any]
 """Makes an empty cache for at most so many tokens."""
@@ -25,16 +26,17 @@ def stock_caches(config: Any, bits: int = 4) -> dict[str, CacheMaker]:
 
 def cache_bytes(cache: Any) -> int:
     """The bytes that any cache, ours or stock, has allocated in memory."""
-    return (
-        cache.nbytes if hasattr(cache, "nbytes") else storage_bytes(_tensors([vars(layer) for layer in cache.layers]))
-    )
+    if hasattr(cache, "nbytes"):
+        return cache.nbytes
+    return storage_bytes(_tensors([vars(layer) for layer in cache.layers]))
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):  # quanto's packed tensors
-        value = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    """Those in nested containers. Of quanto's packed tensors, the plain ones inside."""
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+        yield from plain_tensors(value)
+    elif isinstance(value, dict):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _tensors(item)
