@@ -80,7 +80,8 @@ def test_the_tutorials_edit_of_a_part_conforms(tmp_path, install):
 def test_the_contracts_examples_conform(tmp_path, install):
     (tmp_path / "examples.py").write_text("\n".join(python_blocks(DOCS / "contract.md")))
     names = runpy.run_path(str(tmp_path / "examples.py"))
-    install(half=names["Half"], mean_key=names["MeanKey"])
+    install(half=names["Half"], mean_key=names["MeanKey"], popular=names["Popular"])
+    assert_passes("popular(budget=12)", ["score.best", "score.state"])
     assert_passes("half", ["attention.fused"])
     assert_passes("mean_key(budget=12)", ["selection.blocks"])
 
