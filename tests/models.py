@@ -40,7 +40,7 @@ def config(name, **changes):
 def first_release(name):
     """The first release of transformers on which we serve this model, as docs/supported-models.md has it."""
     kinds = set(CONFIGS[name].get("layer_types") or ())
-    if any("compressed" in kind for kind in kinds):
+    if any("compressed" in kind for kind in kinds) or name == "qwen4_exp_text":
         return 5, 26
     if name in ("doge", "megatron-bert", "roformer"):
         return 5, 18

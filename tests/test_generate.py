@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import kvplugins
-from models import KINDS, SMALL_KIVI, close, generate, left_padded, tiny, tokens, uncached_logits
+from models import KINDS, RELEASE, SMALL_KIVI, close, generate, left_padded, tiny, tokens, uncached_logits
 
 PROMPT = torch.cat([tokens(3, seed=1), tokens(4).repeat(1, 3)], 1)
 TAKING_EMBEDDINGS = {"mamba2": "mamba2", "hybrid": "zaya", "compressed": None}
 STATIC = ("full", "sliding", "chunked", "shared", "latent", "mamba2", "delta", "conv", "hybrid", "mamba1")
+if RELEASE < (5, 20):  # static is refused on Llama 4
+    STATIC = tuple(kind for kind in STATIC if kind != "chunked")
 # These pick experts or tokens by rank, so a little rounding can change a few steps altogether.
 PICKING = ("llama4_text", "deepseek_v3", "deepseek_v32", "deepseek_v4", "jamba", "zaya")
 

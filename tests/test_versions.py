@@ -112,6 +112,9 @@ def test_other_models_with_full_and_sliding_layers(name):
             assert (planned.heads, planned.key_dim, planned.value_dim) == (heads, key_dim, layer.values.shape[3])
             assert planned.window == getattr(layer, "sliding_window", None)
     assert vars(output.cache).keys() - {"_is_user_defined"} == vars(kvplugins.make_cache(model)).keys()
+    session = kvplugins.Session(model)
+    session.logits(PROMPT[:, :9])
+    close(session.logits(PROMPT), stock.logits[:, 0])
 
 
 def test_an_encoder_decoder():
@@ -154,6 +157,19 @@ def test_eviction_under_padding(spec, attention, monkeypatch):
     check_ours(output)
     for row, length in enumerate(lengths):
         close(output.logits[row], uncached(model, output.sequences[row : row + 1, -length - 4 :], 4, length)[0])
+
+
+@pytest.mark.parametrize("score", ["expected_attention", "h2o", "keydiff", "knorm", "tova"])
+def test_a_score_evicts_only_beyond_its_budget(score):
+    model = tiny("llama")
+    check_exact(model, generate(model, tokens(60), f"{score}(budget=64)", new=2))
+    check_near(model, generate(model, tokens(60), f"{score}(budget=48)", new=2), 2)
+
+
+def test_nf4():
+    pytest.importorskip("bitsandbytes")
+    model = tiny("llama")
+    check_near(model, generate(model, tokens(200), "nf4", new=2), 0.5)
 
 
 def test_a_selection_reads_all_within_its_budget_and_less_beyond():
@@ -224,8 +240,9 @@ def test_a_cache_of_ours_goes_by_either_name(argument):
         )
         assert output.past_key_values is twin and twin.get_seq_length() == 9
         close(output.logits[0], expected[:, -1])
-    with pytest.raises((kvplugins.KVPluginsError, ValueError), match="both"):
-        model(ids[:, 7:], cache=cache, past_key_values=transformers.DynamicCache())
+    if CACHE != "cache":  # later releases decide this themselves
+        with pytest.raises(kvplugins.KVPluginsError, match="both"):
+            model(ids[:, 7:], cache=cache, past_key_values=transformers.DynamicCache())
     assert cache.get_seq_length() == 7
 
 

@@ -164,6 +164,7 @@ _NEEDED_BY_KIND = {
 _NEEDED_BY_MODEL_TYPE = {
     **dict.fromkeys(["recurrent_gemma", "rwkv", "xlstm"], _RECURRENT),
     "glm_moe_dsa": _INDEXED,
+    "qwen4_exp_text": _COMPRESSED,  # its indexer pools groups of tokens
     **dict.fromkeys(["big_bird", "doge", "megatron-bert", "rembert", "roformer"], _CAUSAL),
 }
 # Earlier, these fail on the mask that `generate` makes for fixed shapes.
