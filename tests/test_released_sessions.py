@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import kvplugins
 from fixtures import DATA, fixed_model, fixed_tokens
-from models import close
+from models import RELEASE, close
 from released import attending, keynorm, pages
 
 TOLERANCE = 1e-4
@@ -94,6 +94,8 @@ def load(name, model):
 def test_a_released_file_continues_as_it_did_in_the_release(name, kernels, install, monkeypatch):
     if name == "nf4":
         pytest.importorskip("bitsandbytes")
+    if name == "indexed" and RELEASE < (5, 26):
+        pytest.skip("indexers cache other tensors before transformers 5.26, so the file is refused")
     monkeypatch.setenv("KVPLUGINS_KERNELS", kernels)
     for plugin in (attending, keynorm, pages):
         install(plugin)

@@ -363,6 +363,11 @@ def test_such_a_model_is_right_or_refused_before_it_runs(name, fed):
     assert type(generate(model, PROMPT, new=2).cache) is transformers.DynamicCache
 
 
+def test_recurrent_layers_take_back_a_whole_draft():
+    model = tiny("qwen3_5_text")
+    check_exact(model, generate(model, PROMPT, "auto", new=4, assistant_model=draft_model("llama")))
+
+
 @pytest.mark.parametrize(("version", "is_enough"), [("4.57.6", False), ("5.9.0", False), ("5.25.0.dev0", True)])
 def test_releases_are_compared_as_numbers(version, is_enough, monkeypatch):
     monkeypatch.setattr(compat.transformers, "__version__", version)

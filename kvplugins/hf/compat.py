@@ -237,7 +237,7 @@ def with_cached_sizes(config: Any, layer: Layer) -> Layer:
 
 def cached_form_difference(config: Any, version: str | None) -> str | None:
     """Why this release cannot go on with what a model cached under `version`. None stands for 5.26 or 5.27."""
-    version = version or "5.26"
+    version, installed = version or "5.26", transformers.__version__
     decoder = config.get_text_config(decoder=True)
     changes = []
     if getattr(decoder, "kv_lora_rank", None):
@@ -246,7 +246,7 @@ def cached_form_difference(config: Any, version: str | None) -> str | None:
         changes.append(_PACKS_INDEXERS)
     for release in changes:
         if _is_before(release) != _is_before(release, version):
-            return f"it ran under transformers {version:.20}, and {release} changed what this model caches"
+            return f"it ran under transformers {version:.20}, and cached other tensors than under {installed}"
     return None
 
 
@@ -299,6 +299,8 @@ def with_older_methods(cache_class: _Class) -> _Class:
         cls.crop = _taking_lengths(cls.crop)
     if _is_before(_PACKS_INDEXERS):
         cls.update_indexer = _update_indexer
+    if _is_before("5.26"):
+        cls.get_recurrent_states_to_keep = _asking_for_one_more(cls.get_recurrent_states_to_keep)
     return cache_class
 
 
@@ -324,6 +326,17 @@ def _update_indexer(cache: Any, keys: Tensor, layer_idx: int) -> Tensor:
     seen = cache.layers[layer_idx].parts["index"].seen + tokens
     counts = torch.arange(seen + 1, device=keys.device).expand(rows, -1)
     return cache.update_compressed_states(keys, layer_idx, counts, tokens)
+
+
+def _asking_for_one_more(states_to_keep: Function) -> Function:
+    """In 5.25, a model hands over the states after its drafted tokens, but not the one before them."""
+
+    @wraps(states_to_keep)
+    def wrapper(*args: Any, **kwargs: Any) -> int:
+        count = states_to_keep(*args, **kwargs)
+        return count + 1 if count else 0
+
+    return wrapper
 
 
 def generation_shims() -> list[tuple[Any, str, Function]]:
