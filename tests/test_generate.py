@@ -88,6 +88,8 @@ def test_exact_policies_match_stock_and_kivi_stays_near(kind, attention, mode):
         pytest.skip("transformers cannot run this")
     model, run = tiny(name, attention), MODES[mode]
     stock_is_wrong = kind == "mamba1" and mode in ("chunks", "lookup", "draft", "continued")
+    if RELEASE < (5, 26) and kind in ("mamba2", "delta", "hybrid") and mode in ("lookup", "draft"):
+        stock_is_wrong = True  # it goes back to the wrong state when a whole draft is rejected
     stock = None if stock_is_wrong else run(model, None)
     specs = ["auto"] + ["static"] * (kind in STATIC) + ["full"] * (kind in ("sliding", "chunked", "compressed"))
     for spec in specs:

@@ -324,6 +324,7 @@ def test_the_commands(folder, tmp_path, monkeypatch, capsys):
     assert "bytes) in memory" in run("generate", folder(), "--prompt", "Hi", "--max-new-tokens", 2)
     assert "No divergence" in run("diff", folder(), "--text", "text", "--steps", 2, "--mode", "batch")
     assert " 0 failed" in run("conformance", "full", "-k", "model.logits", "--model", folder())
+    assert "1 passed, 0 failed" in run("conformance", "auto", "-k", "generate.sliding")
     sizes = "--tokens", 40, "--scored", 8, "--passages", 1
     report = run("compare", folder(), "-p", "auto", SMALL_KIVI, "--text", "text", "--no-stock", "--json", *sizes)
     exact, lossy, stock = json.loads(report)["results"]

@@ -61,13 +61,15 @@ def tiny_model(kind: str, device: torch.device) -> Any:
 
 def generate(model: Any, spec: str, ids: Tensor, **options: Any) -> Generated:
     """A few tokens after `ids`, in which 0 is padding."""
+    # No end token. Prompt lookup needs one in some releases of transformers, so it gets one that no model writes.
+    end = _COMMON["vocab_size"] if options.get("prompt_lookup_num_tokens") else None
     output = model.generate(
         ids,
         attention_mask=(ids != 0).long(),
         cache_implementation=f"plugin:{spec}",
         cache_config=options_for(model, spec) or None,
         max_new_tokens=_NEW_TOKENS,
-        eos_token_id=None,
+        eos_token_id=end,
         do_sample=False,
         return_dict_in_generate=True,
         output_logits=True,
