@@ -2,8 +2,8 @@
 typedef int64_t i64;
 enum { FLOAT32, BFLOAT16, FLOAT16, BOOLEAN };
 
-/* `parallel` is the address of GOMP_parallel in the OpenMP runtime that torch loaded. Calling that shares torch's threads,
- * and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
+/* `parallel` is the address of the function that `system.h` names, in the OpenMP runtime that torch loaded. Calling that
+ * shares torch's threads, and needs no OpenMP from the compiler. It may be 0 if `threads` is 1. */
 struct pool { i64 threads, parallel; };
 
 /* A tensor's address, and its strides in bytes along its first three axes. Later axes are dense. Others point to a span,

@@ -39,7 +39,7 @@ static int run_task(const void *shared, i64 index) {
     struct workspace workspace;
     float *room = NULL;
     if (c->transform && c->sealed.entries) {
-        if (!(room = make_workspace(task.workspace = &workspace, c))) return free(query), 1;
+        if (!(room = make_workspace(task.workspace = &workspace, c))) return free_aligned(query), 1;
         prepare_queries(&task);
     }
     for (i64 tile = split * job->tiles / job->splits; tile < (split + 1) * job->tiles / job->splits; tile++) {
@@ -50,7 +50,7 @@ static int run_task(const void *shared, i64 index) {
         const i64 start = (tile - tiles_before) * size;
         run_tile(&task, region, start, least(size, region->entries - start));
     }
-    free(room), free(query);
+    free_aligned(room), free_aligned(query);
     return 0;
 }
 
@@ -93,6 +93,6 @@ static int NAME(attend)(const struct call *c) {
     for (i64 batch = 0; batch < c->batch; batch++)
         for (i64 head = 0; head < c->heads; head++)
             for (i64 row = 0; row < rows; row++) merge_row(&job, batch, head, row);
-    free(job.results);
+    free_aligned(job.results);
     return failed;
 }

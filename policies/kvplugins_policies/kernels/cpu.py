@@ -3,8 +3,9 @@
 import ctypes
 import logging
 import math
+import sys
 from functools import cache, lru_cache
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from .reference import REFIT_ROUNDS
 from .transform import Coder, Transform, header_length
 from .turning import BLOCK
 
+_LIBRARY = Path(__file__).with_name("_native.dll" if sys.platform == "win32" else "_native.so")  # setup.py builds it
 _INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
 _NO_BLOCKS = Packing(key_bits=8, value_bits=8, group_size=1)
 _TRANSFORMED = _NO_BLOCKS._replace(group_size=BLOCK)
@@ -43,9 +45,8 @@ def load(path: str) -> Any:
 @cache
 def library() -> Any:
     """The C kernel, or None if it was not built."""
-    spec = find_spec(f"{__package__}._native")
     try:
-        return load(spec.origin) if spec and spec.origin else None
+        return load(str(_LIBRARY)) if _LIBRARY.exists() else None
     except OSError as error:
         logging.getLogger("kvplugins").warning("The C kernel cannot be loaded, so torch takes its place: %s", error)
         return None
@@ -60,8 +61,15 @@ def instruction_sets() -> tuple[str, ...]:
 @cache
 def torch_parallel() -> int:
     """The address of the function that runs work on torch's OpenMP threads, or 0 if this build of torch has none."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # looks in its dependencies too
-    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+    if sys.platform == "win32":
+        library_name, function_name = "libiomp5md.dll", "__kmpc_fork_call"  # a bare name finds the one that is loaded
+    else:
+        library_name, function_name = torch._C.__file__, "GOMP_parallel"  # the search takes in its dependencies
+    try:
+        function = getattr(ctypes.CDLL(library_name), function_name)
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _pool() -> tuple[int, int]:

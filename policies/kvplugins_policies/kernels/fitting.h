@@ -96,7 +96,7 @@ static int fit_block(const void *shared, i64 block) {
     const int failed = search_block(job->codes + block * job->bytes * BLOCK, matches, centred, scales, widths, dim, job->bytes);
     for (i64 c = 0; c < dim; c++)
         header[c] |= widths[c] | (int)(matches[c] > 0 ? notches_of(energies[c] / matches[c]) + 0.5f : spare[c]) << 3;
-    free(centred);
+    free_aligned(centred);
     return failed;
 }
 

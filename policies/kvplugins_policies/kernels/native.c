@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "abi.h"
+#include "system.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #ifndef UNROLLED /* sanitizer builds turn it off, to compile quickly */
@@ -42,8 +43,7 @@ static void take_turns(void *shared) {
 
 /* Does the work for each index below `count`, on several threads if it is `large`. Returns whether any of it failed. */
 static int for_each(struct pool pool, int large, struct loop loop) {
-    typedef void parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
-    if (large && pool.threads > 1) ((parallel *)(intptr_t)pool.parallel)(take_turns, &loop, pool.threads, 0);
+    if (large && pool.threads > 1) on_each_thread(pool, take_turns, &loop);
     else take_turns(&loop);
     return loop.failed;
 }
@@ -58,6 +58,7 @@ static int for_each(struct pool pool, int large, struct loop loop) {
 #undef WIDTH
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 #define PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
@@ -80,21 +81,29 @@ BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 #undef WIDTH
 END_TARGET
 
-#define HAS __builtin_cpu_supports
-int kv_best_level(void) {
-    if (!HAS("avx2") || !HAS("fma")) return 0; /* every processor with these has F16C too */
-    return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") ? 2 : 1;
+static int has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+/* Asks the processor itself. In the build for Windows, __builtin_cpu_supports is a stub that always says no. */
+EXPORTED int kv_best_level(void) {
+    const unsigned avx_registers = 0x06, avx512_registers = 0xe6;
+    unsigned basic, extended, saved, a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &basic, &d) || !has_all(basic, bit_OSXSAVE | bit_FMA | bit_F16C)) return 0;
+    if (!__get_cpuid_count(7, 0, &a, &extended, &c, &d)) return 0;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0)); /* the registers that the system saves for a thread */
+    if (!has_all(extended, bit_AVX2) || !has_all(saved, avx_registers)) return 0;
+    const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+    return has_all(extended, avx512) && has_all(saved, avx512_registers) ? 2 : 1;
 }
 #define FOR_LEVEL(level, name) ((level) == 2 ? name##_16 : (level) == 1 ? name##_8 : name##_4)
 #else
-int kv_best_level(void) { return 0; }
+EXPORTED int kv_best_level(void) { return 0; }
 #define FOR_LEVEL(level, name) name##_4
 #endif
 
-int kv_call_size(void) { return sizeof(struct call) + sizeof(struct segment); }
-int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
-void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
-int kv_fit(const struct fitting *job, int level) { return FOR_LEVEL(level, fit)(job); }
+EXPORTED int kv_call_size(void) { return sizeof(struct call) + sizeof(struct segment); }
+EXPORTED int kv_attend(const struct call *call, int level) { return FOR_LEVEL(level, attend)(call); }
+EXPORTED void kv_quantize(const struct quantization *job, int level) { FOR_LEVEL(level, quantize)(job); }
+EXPORTED int kv_fit(const struct fitting *job, int level) { return FOR_LEVEL(level, fit)(job); }
 
 #else
 #include "vector.h"

@@ -5,7 +5,7 @@
 
 INLINE i64 padded(i64 floats) { return (pieces(floats, 16) + 1) * 16; }
 INLINE float *zeroed(i64 floats) {
-    float *memory = aligned_alloc(64, padded(floats) * sizeof(float));
+    float *memory = allocate_aligned(padded(floats) * sizeof(float));
     return memory ? memset(memory, 0, padded(floats) * sizeof(float)) : NULL;
 }
 

@@ -64,6 +64,6 @@ static int search_block(uint8_t *codes, float *products, const float *input, con
             for (int lane = 0; lane < WIDTH; lane++) codes[row * BLOCK + token + lane] = packed[row][lane];
     }
     for (i64 c = 0; c < dim; c++) products[c] = total(matches[c]);
-    free(memory);
+    free_aligned(memory);
     return 0;
 }
