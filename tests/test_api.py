@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import pytest
 import typer
-from kvplugins_cli import app
 
 import kvplugins
 import kvplugins_conformance
 from fixtures import DATA
+from kvplugins_cli import app
 from models import SMALL_KIVI, config, layers_config, tiny, tokens
 
 LINE = re.compile(r"(?P<name>[^(:]+?(?::\w+)?)(?P<signature>\(.*?\))?(?P<abstract> \(abstract\))?(?:: (?P<usage>.+))?")

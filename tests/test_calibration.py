@@ -9,7 +9,6 @@ import peft
 import pytest
 import torch
 import transformers
-from kvplugins_cli import main
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +17,7 @@ import models
 from kvplugins import KVPluginsError
 from kvplugins._format import files
 from kvplugins.hf import shipped
+from kvplugins_cli import main
 from kvplugins_policies.kivi import Kivi
 
 TEXT = models.tokens(128, seed=9)

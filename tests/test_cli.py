@@ -11,7 +11,6 @@ from pathlib import Path
 import kvplugins_pages
 import pytest
 import typer
-from kvplugins_cli import app, main
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvplugins
@@ -20,6 +19,7 @@ from broken_kinds import ClampsOutliers
 from kvplugins._cli.terminal import show_table
 from kvplugins._registry import registry
 from kvplugins._tools.text import read_text
+from kvplugins_cli import app, main
 from models import SMALL_KIVI, build
 
 STORY = (

@@ -12,10 +12,10 @@ import pytest
 import torch
 import transformers
 import typer
-from kvplugins_cli import app, main
 
 import kvplugins
 from kvplugins.hf.patches import ENTRIES, PLACES
+from kvplugins_cli import app, main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

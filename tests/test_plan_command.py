@@ -4,11 +4,11 @@ import re
 import pytest
 import torch
 import transformers
-from kvplugins_cli import main
-from kvplugins_cli.options import parse_count
 
 import kvplugins
 from kvplugins._plan import peak_nbytes
+from kvplugins_cli import main
+from kvplugins_cli.options import parse_count
 from models import build, config, generate, tokens
 
 TOKEN = 8 * 2 * 2 * 64 * 2  # bytes: layers, keys and values, heads, channels, bfloat16

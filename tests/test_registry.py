@@ -3,12 +3,12 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
-from kvplugins_cli import app
 from kvplugins_keynorm import KeyNorm
 from typer.testing import CliRunner
 
 import kvplugins
 from kvplugins._registry import registry
+from kvplugins_cli import app
 from models import layers_config, noise
 
 CONFIG = layers_config("full")

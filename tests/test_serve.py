@@ -20,9 +20,10 @@ from pathlib import Path
 import openai
 import pytest
 import transformers
-from kvplugins_cli import main
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.cli.serve import Serve
+
+from kvplugins_cli import main
 
 NEW = 8
 LIMIT = 300_000

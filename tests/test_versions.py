@@ -15,8 +15,8 @@ import transformers
 
 import kvplugins
 from fixtures import DATA, fixed_model, fixed_tokens
-from kvplugins._cli import main
 from kvplugins.hf import compat
+from kvplugins_cli import main
 from models import (
     CACHE,
     CONFIGS,

@@ -112,7 +112,7 @@ def _state_process(subject: Subject) -> None:
     """A new process continues from the state as this one does. Its first cache gives what a later one gives here."""
     kinds = subject.main_kinds()
     expected = {}
-    with tempfile.TemporaryDirectory(prefix="kvplugins-conformance-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kvplugins-conformance-", ignore_cleanup_errors=True) as folder:
         for kind in kinds:
             _feeder(subject, kind, shift=100, gain=9.0)  # what a policy keeps of this, the new process lacks
             feeder = _feeder(subject, kind)

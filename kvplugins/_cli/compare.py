@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
 from kvplugins_cli.commands import CompareOptions
 from kvplugins_cli.messages import harmless, tell
-from torch import Tensor
 
 from .._calibration.passages import own_passages, passage_length
 from .._calibration.runner import Runner

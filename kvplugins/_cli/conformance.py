@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 import typer
+
 from kvplugins_cli.commands import ConformanceOptions
 
 from .._errors import KVPluginsError

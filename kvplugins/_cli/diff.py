@@ -4,10 +4,11 @@ from dataclasses import asdict
 
 import torch
 import typer
-from kvplugins_cli.commands import DiffOptions
-from kvplugins_cli.messages import tell
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from kvplugins_cli.commands import DiffOptions
+from kvplugins_cli.messages import tell
 
 from .._errors import KVPluginsError
 from .._tools.diff import diff

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kvplugins_cli.commands import GenerateOptions
-from kvplugins_cli.messages import tell
 from torch import Tensor
 from transformers import TextStreamer
+
+from kvplugins_cli.commands import GenerateOptions
+from kvplugins_cli.messages import tell
 
 from .._errors import KVPluginsError
 from .._session.arguments import checked_tokens

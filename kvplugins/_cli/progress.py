@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from kvplugins_cli.messages import harmless, tell
 from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from kvplugins_cli.messages import harmless, tell
 
 _SECONDS_BETWEEN_LINES = 5
 

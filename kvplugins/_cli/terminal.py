@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvplugins_cli.messages import harmless
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from kvplugins_cli.messages import harmless
 
 _WIDTH_IN_A_FILE = 200
 

@@ -17,7 +17,7 @@ def zeros(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
         return like.new_zeros(shape, dtype=dtype)
     with torch.inference_mode(False):
         x = torch.zeros(tuple(shape), dtype=dtype or like.dtype, device=like.device)
-    torch._dynamo.mark_static_address(x)
+    torch._dynamo.mark_static_address(x, guard=False)  # torch 2.9 would compile anew for each cache
     return x
 
 

@@ -135,7 +135,7 @@ class FixedKV(KVPart):
     def _attends(self, keys: Tensor) -> bool:
         if self._coder is None:
             return False
-        if torch.compiler.is_compiling() and torch.compiler._is_exporting_flag:
+        if torch.compiler.is_compiling() and _is_exporting():
             if self._rings.block_slots:
                 raise KVPluginsError("A codec runs in Python, so it cannot be exported. Export with static alone.")
             return False
@@ -302,3 +302,10 @@ class FixedKV(KVPart):
 
 def _traits(x: Tensor) -> tuple[Any, ...]:
     return [x.shape[0], x.shape[1], x.shape[3]], x.dtype, x.device
+
+
+def _is_exporting() -> bool:
+    # torch 2.9 traces `is_exporting()` as true in every graph, and torch 2.16 no longer has the flag.
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()

@@ -5,7 +5,7 @@ Start at `cache.py`, the object that a model calls, or at `generation.py`, for w
     making a cache  build, with layers and frequencies
     the cache       cache, whose base classes are stack, padded and scored; status, pytree; cross for encoder-decoders
     one layer       layer, whose base classes are in editable
-    generate        entries, generation; asked finds the spec, calls records the call; prompt_learning
+    generate        entries, generation, readying; asked finds the spec, calls records it; overrides, prompt_learning
     a forward pass  steps, masks, memory
     attention       attention, dialects, eager
     sessions, pool  forward, options, images, carried, attach

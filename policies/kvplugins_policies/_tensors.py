@@ -19,7 +19,7 @@ def zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
 def mark_static(x: Tensor) -> Tensor:
     """Tell the compiler that `x` stays at its address."""
     if not torch.compiler.is_compiling():
-        torch._dynamo.mark_static_address(x)
+        torch._dynamo.mark_static_address(x, guard=False)  # torch 2.9 would compile anew for each cache
     return x
 
 
