@@ -290,7 +290,7 @@ def leaving_no_keys_behind(model_call: Function) -> Function:
 
 
 def with_older_methods(cache_class: _Class) -> _Class:
-    """Give our cache the methods that an older release calls."""
+    """Give our cache the methods that an older release calls, with the meaning that they have there."""
     cls: Any = cache_class
     if _is_before("5.13"):
         cls.get_max_cache_shape = _get_max_cache_shape
@@ -354,9 +354,9 @@ def _recording_while_speculating(speculate: Function) -> Function:
 
     @wraps(speculate)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(cache := kwargs.get(CACHE)):
+        if not _is_ours(given := kwargs.get(CACHE)):
             return speculate(*args, **kwargs)
-        cache = getattr(cache, "self_attention_cache", cache)
+        cache: Any = getattr(given, "self_attention_cache", given)
 
         def end_step(ids: Tensor, *args: Any, **others: Any) -> Tensor:
             cache.crop(0)
