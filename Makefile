@@ -1,17 +1,22 @@
 PYTHON ?= python3
+QUICK = api bridge cross_attention faults fused habits pinned registry released_files score_seams spec windows
 
 # Installing compiles nothing to bytecode, since few modules are ever used. So the first import must keep its work.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick demo gpu install
+.PHONY: test test-all quick demo gpu install
 
 test: install
-	.venv/bin/tox run
+	.venv/bin/tox run-parallel --parallel 2 --parallel-no-spinner -m one-core
+	.venv/bin/tox run -m all-cores
+
+test-all: test
+	.venv/bin/tox run -e thorough
 
 quick: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/pytest -m quick
+	.venv/bin/pytest -q -n 2 -m "not slow" $(QUICK:%=tests/test_%.py)
 
 demo: install
 	.venv/bin/python examples/demo.py

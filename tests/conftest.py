@@ -16,6 +16,15 @@ if os.environ.get("PYTEST_XDIST_WORKER"):  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`thorough_if(when=f)` marks as `thorough` the cases of a test for whose parameters `f` is true."""
+    for item in items:
+        for mark in list(item.iter_markers("thorough_if")):
+            if mark.kwargs["when"](**item.callspec.params):
+                item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():

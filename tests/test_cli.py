@@ -205,6 +205,7 @@ def test_generate_reads_a_document_once_across_runs(run, folder):
     assert "was saved with the policy full" in run(*arguments, "--session", "kept", "--policy", "kivi")[2]
 
 
+@pytest.mark.thorough_if(when=lambda name: name == "jamba")
 @pytest.mark.parametrize("name", ["gemma3_text", "jamba"])
 def test_compare(run, folder, tmp_path, name):
     specs = "auto", SMALL_KIVI, "kivi(bits=2, residual=0, group_size=4)", "kivi(residual=999)"
@@ -259,10 +260,14 @@ def test_diff(run, folder, arguments, code, text):
     assert found[0] == code and text in found[1]
 
 
-def test_conformance(run, install):
-    install(early=BROKEN["ShiftsOneStepEarly"][0])
+def test_conformance(run):
     code, out, _ = run("conformance", "full", "-k", "boundary")
     assert code == 0 and "2 passed, 0 failed, 1 skipped" in out
+
+
+@pytest.mark.thorough
+def test_conformance_of_all_names_the_one_that_fails(run, install):
+    install(early=BROKEN["ShiftsOneStepEarly"][0])
     code, out, _ = run("conformance", "--all", "-k", "boundary.window", "--json")
     assert code == 1 and [r["spec"] for r in json.loads(out)["results"] if r["status"] == "failed"] == ["early"]
 

@@ -100,6 +100,18 @@ CASES = [
 ]
 
 
+def repeats_other_cases(case):
+    """Whether it is slow, and another spec takes most of the same code through the same check."""
+    if case.spec.startswith("expected_attention(budget=16"):
+        return not case.check.startswith("score.")
+    if case.spec in ("offloaded", "sliding(window=1)", "sliding(window=5, sinks=2, reposition=True)"):
+        return not case.check.startswith(("boundary.", "placement.", "memory.", "error.tolerance"))
+    if case.spec in ("kivi", "nf4", "calibrated", "full", "sliding") or "+offloaded" in case.spec:
+        return case.check in ("attention.fused", "programs.random")
+    return False
+
+
+@pytest.mark.thorough_if(when=repeats_other_cases)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_installed_policies_and_compositions_conform(case):
     case.run()
@@ -138,6 +150,7 @@ def test_a_check_of_a_seam_is_not_skipped_and_passes(install, spec, check):
     assert Case(spec, check).result().status == "passed"
 
 
+@pytest.mark.thorough_if(when=lambda spec, check: spec in EXAMPLES_OVER_KIVI or check not in BRIEF)
 @pytest.mark.parametrize(
     ("spec", "check"),
     [
@@ -151,6 +164,7 @@ def test_examples_conform(install, spec, check):
     Case(spec, check).run()
 
 
+@pytest.mark.thorough_if(when=lambda name: name == "FlipsSignsByAHash")
 # Shrinking takes long, so test_a_random_failure_is_shrunk alone has that fault.
 @pytest.mark.parametrize("name", [name for name in BROKEN if name != "LosesRowsAfterACrop"])
 def test_the_named_check_catches_each_broken_policy(install, name, tmp_path, monkeypatch):
@@ -235,6 +249,7 @@ def test_a_failure_shows_tokens_and_the_step(install):
     )
 
 
+@pytest.mark.thorough
 def test_a_random_failure_is_shrunk(install):
     install(rows=BROKEN["LosesRowsAfterACrop"][0])
     program = Case("rows", "programs.random").result().message.splitlines()[-1]

@@ -23,6 +23,7 @@ from models import SMALL_KIVI, close, generate, layers_config, noise, tokens
 TEXT = "The lighthouse keeper climbed the stairs each night, lit the lamp, and wrote the names of passing ships in a"
 
 
+@pytest.mark.thorough
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "auto"), [("openai-community/gpt2", AutoModelForCausalLM), ("google/flan-t5-small", AutoModelForSeq2SeqLM)]
@@ -91,6 +92,7 @@ def test_each_layer_follows_the_device_of_its_keys():
     assert {name[0] + x.device.type for name, x in cache.state().items() if x.ndim} == {"0cpu", "1meta"}
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_tensor_parallelism_on_two_ranks(folder, tmp_path):
     with socket.socket() as probe:

@@ -259,6 +259,7 @@ def test_masks_take_the_cache_under_its_old_name():
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_shipped_spec_runs_with_kvplugins_and_is_overlooked_without(tmp_path):
     model = build("llama")

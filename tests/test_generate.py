@@ -79,6 +79,13 @@ def draft_model():
     return model
 
 
+def repeats_other_cases(kind, attention, mode):
+    if attention == "eager":
+        return kind not in ("full", "sliding", "compressed") and mode != "padding"
+    return mode in ("sampling", "samples") and kind not in ("full", "hybrid")
+
+
+@pytest.mark.thorough_if(when=repeats_other_cases)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", KINDS)
@@ -129,6 +136,7 @@ def test_under_kivi_each_beam_gets_the_logits_of_its_own_tokens(kind, attention)
         assert relative_errors(found.logits[:, step], expected).max() < 0.05
 
 
+@pytest.mark.thorough_if(when=lambda name, spec: name in (KINDS["compressed"], KINDS["delta"]))
 @pytest.mark.parametrize(
     ("name", "spec"),
     [(KINDS[kind], "auto") for kind in ("full", "sliding", "compressed", "delta", "hybrid")]

@@ -11,6 +11,7 @@ import pytest
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_rehearsal_reaches_every_target_offline():
     env = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}

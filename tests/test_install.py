@@ -87,6 +87,7 @@ def test_a_wheel_from_the_sdist_has_every_file_and_the_c_kernel(sdist, tmp_path,
     assert f"kernel: C, {best}" in run_readme()
 
 
+@pytest.mark.thorough
 def test_an_sdist_without_a_compiler(sdist, tmp_path, run_readme):
     pip_install(tmp_path, sdist, **NO_COMPILER)
     assert "kernel: torch path" in run_readme()
@@ -119,6 +120,7 @@ print("window", kvplugins.plan(config).layers[0].retention.size)
 """
 
 
+@pytest.mark.thorough
 def test_a_new_plugin_and_the_examples(tmp_path, folder):
     write_plugin("my-idea", tmp_path)
     examples = [

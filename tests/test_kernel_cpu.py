@@ -224,6 +224,7 @@ def test_it_shares_the_threads_of_torch_and_runs_without_them(monkeypatch):
         assert_matches_reference(cpu.attend(call, packing), call, packing)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
 def test_a_build_by_clang_matches_the_reference(tmp_path, monkeypatch):

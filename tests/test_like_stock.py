@@ -169,6 +169,7 @@ class Twins(RuleBasedStateMachine):
             close(tensor.clone(), original, 0)
 
 
+@pytest.mark.thorough_if(when=lambda name, spec: name != "gemma3_text" and spec != "auto")
 @pytest.mark.filterwarnings("ignore:Kivi has sealed")
 @pytest.mark.parametrize("spec", ["auto", "offloaded", "static(max_length=540)", FINE_KIVI])
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "falcon_h1"])

@@ -60,6 +60,7 @@ def test_the_default_is_the_users_cache_folder(tmp_path, monkeypatch):
     assert cache.disk_nbytes and mapped_files(tmp_path / ".cache")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_nothing_is_left_after_kill_9(tmp_path):
     script = (

@@ -187,6 +187,7 @@ def test_keys_from_a_model_that_changed_during_the_call_are_not_kept():
 SCORES = ["snapkv(keep=0.5, window=4)", "h2o(budget=12)", "tova(budget=12)", "knorm(keep=0.5)"]
 
 
+@pytest.mark.thorough_if(when=lambda name, spec: name != "llama" and spec in SCORES)
 @pytest.mark.parametrize("spec", [*SCORES, f"snapkv(budget=16, window=4)+{SMALL_KIVI}"])
 @pytest.mark.parametrize("name", ["llama", "falcon_h1"])
 def test_under_a_score_every_question_gets_the_answer_of_plain_generate(name, spec):

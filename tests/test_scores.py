@@ -105,6 +105,7 @@ def test_adaptive_layers_share_the_total_by_score(install):
     assert [int(held(cache, layer)[0, 0]) for layer in range(4)] == [7, 18, 2, 13]
 
 
+@pytest.mark.thorough_if(when=lambda spec, attention, codec: attention == "eager")
 @pytest.mark.parametrize("codec", ["", f"+{SMALL_KIVI}"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("spec", SPECS)
@@ -136,6 +137,7 @@ def test_beams_have_the_scores_that_their_tokens_get_alone(spec):
         close(logits.log_softmax(1).gather(1, sequence[24:, None]).sum(), score, 1e-3)
 
 
+@pytest.mark.thorough_if(when=lambda spec, others: "offloaded" in others)
 @pytest.mark.parametrize("others", ["", f"+{COARSE_KIVI}", "+offloaded", f"+{COARSE_KIVI}+offloaded"])
 @pytest.mark.parametrize("spec", SPECS)
 def test_a_session_gives_what_generate_gives_and_goes_on_from_its_file(spec, others, tmp_path):

@@ -89,6 +89,7 @@ def test_no_step_copies_more_than_a_small_share_of_the_history(monkeypatch):
         assert sum(copied) / 2 <= 200 + cache.get_seq_length() / 7
 
 
+@pytest.mark.thorough_if(when=lambda spec, seed: seed >= 2)
 @pytest.mark.parametrize(
     "spec", ["auto", "offloaded", "sliding(window=150)", "kivi(bits=8, group_size=1, residual=70)"]
 )

@@ -132,6 +132,7 @@ def test_planning_refuses_with_the_reason(model, spec, message):
         kvplugins.plan(tiny(model) if model else long_rope_model(), spec)
 
 
+@pytest.mark.thorough_if(when=lambda spec: spec != QUEST)
 @pytest.mark.parametrize("spec", [QUEST, "tova(budget=8)", "knorm(keep=0.5)"])
 def test_a_compiled_model_is_refused_where_the_host_could_not_do_its_part(spec):
     torch._dynamo.reset()  # past its limit of recompilations, torch runs the model eagerly

@@ -162,7 +162,8 @@ def model_folder(folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # all that the client says of completions
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-def test_a_server_and_its_restart(model_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("restarts", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_server_and_its_restart(model_folder, tmp_path, monkeypatch, restarts):
     """One test, because a start takes many seconds and pytest-xdist would start a fixture's server in each worker."""
     spill, defaults = tmp_path / "spill", Path(model_folder, "generation_config.json")
     edit_json(defaults, cache_config={"kvplugins": "full"})
@@ -180,6 +181,8 @@ def test_a_server_and_its_restart(model_folder, tmp_path, monkeypatch):
         with server.send("endless", prompt="Go on", max_tokens=LIMIT):  # it must not hold up the spill folder
             os.killpg(server.process.pid, signal.SIGINT)  # as Ctrl-C does
             server.process.wait(PATIENCE)
+    if not restarts:
+        return
 
     # Without --policy it takes the model's. Under any other, it would not find the first server's prefixes.
     edit_json(defaults, cache_config={"kvplugins": LOSSY})

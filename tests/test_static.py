@@ -40,6 +40,7 @@ def test_the_prefill_can_be_compiled_too():
     assert counter.frame_count == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_inductor():
     model = build("mistral", num_hidden_layers=1)

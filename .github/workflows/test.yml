@@ -23,11 +23,11 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
-  lower-bounds:
+  more:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lowest-torch, lowest-extras]
+        environment: [thorough, lowest-torch, lowest-extras]
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     env:
