@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import kvplugins
+import pictures
 from fixtures import DATA, fixed_model, fixed_tokens
 from kvplugins.hf import compat
 from kvplugins_cli import main
@@ -141,6 +142,37 @@ def test_padding(spec, chunk):
     check_ours(output)
     for row, length in enumerate(lengths):
         close(output.logits[row], uncached(model, output.sequences[row : row + 1, -length - 4 :], 4)[0])
+
+
+@pytest.mark.parametrize("cached", [0, 6])
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_a_chunked_prompt_for_the_decoder_of_an_encoder_decoder(name, cached):
+    model, source, prompt = tiny(name), tokens(9), tokens(11, seed=1)
+    prompt[0, 0] = model.config.decoder_start_token_id
+    cache = kvplugins.make_cache(model)
+    if cached:
+        model(source, decoder_input_ids=prompt[:, :cached], cache=cache)
+    output = generate(model, source, new=1, cache=cache, decoder_input_ids=prompt, prefill_chunk_size=4)
+    assert cache.get_seq_length() == 11
+    close(output.logits[:, 0], model(source, decoder_input_ids=prompt, use_cache=False).logits[:, -1])
+
+
+def test_speculation_after_embeddings_is_right_or_refused():
+    model = tiny("llama")
+    embeds = model.get_input_embeddings()(PROMPT)
+    for options in (LOOKUP, {"assistant_model": tiny("llama", seed=1)}):
+        with pytest.raises(kvplugins.KVPluginsError, match="first drafts after inputs_embeds"):
+            generate(model, PROMPT, "auto", inputs_embeds=embeds, **options)
+    if RELEASE >= (5, 25):  # with no ids to look in, the first step has no drafts
+        output = generate(model, None, "auto", 4, inputs_embeds=embeds, **LOOKUP)
+        close(output.logits, uncached(model, torch.cat([PROMPT, output.sequences], 1), 4))
+
+
+@pytest.mark.skipif(RELEASE >= (5, 23), reason="transformers divides the images among the chunks")
+def test_images_in_chunks_name_the_release():
+    model = pictures.vision_model("llava")
+    with pytest.raises(kvplugins.KVPluginsError, match="images needs transformers 5.23"):
+        generate(model, tokens(12), "auto", pixel_values=torch.zeros(1, 3, 8, 8), prefill_chunk_size=4)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

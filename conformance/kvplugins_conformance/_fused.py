@@ -107,7 +107,8 @@ def check_attention(
             if is_reordered and name == _BIASES:
                 # A query of padding sees nothing, so a finite mask gives it the mean of all columns, of which a ring
                 # has another number. No model reads that result: it only has to be finite.
-                is_padding = ~masks["a boolean mask"].any(-1, keepdim=True)
+                assert given is not None
+                is_padding = (given == torch.finfo(given.dtype).min).all(-1, keepdim=True)
                 truth = torch.where(is_padding, found.nan_to_num(0, 0, 0), truth)
             # A lossy codec may compute its scores in 16 bits, so its error grows with them.
             growth = scale / _SCALE if layer.tolerance else 1

@@ -43,6 +43,7 @@ class Call:
     """How many rows generate has made of each prompt, until they share its keys and values."""
     prompt_length: int = 0
     """The cache's length at which those rows come to share them."""
+    speculates: bool = False
     speculates_after: int = 0
     """The whole prompt's length, until speculation on a warm cache has made its first forward."""
 

@@ -41,6 +41,8 @@ _LIBRARY = Feature("kvplugins", "5.5")
 FLASH_ON_FIXED_SHAPES = Feature("Flash attention on a static cache", "5.13")
 # Earlier, a draft model's cache is cropped to a length that may be 0, or by too few tokens.
 DRAFT_CACHE = Feature("A kvplugins cache for a draft model", "5.16")
+# Earlier, no chunk can be given just the images that it has the tokens of.
+_CHUNKED_IMAGES = Feature("prefill_chunk_size on a prompt with images", "5.23")
 SERVE = Feature("kvplugins serve", "5.25")
 # Earlier, such models reach into the stock cache's layers, or keep their state to themselves.
 _RECURRENT = Feature("A model with recurrent or convolution layers", "5.25")
@@ -375,6 +377,7 @@ def _recording_while_speculating(speculate: Function) -> Function:
 
 
 _BY_COLUMN = ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
+_BY_DECODER_COLUMN = ("decoder_attention_mask", "decoder_position_ids")
 
 
 def _feeding_only_new_chunks(prefill: Function) -> Function:
@@ -387,17 +390,22 @@ def _feeding_only_new_chunks(prefill: Function) -> Function:
     def wrapper(model: Any, ids: Tensor, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         cache: Any = model_kwargs.get(CACHE)
         size = config.prefill_chunk_size
-        if not (size and _is_ours(cache)) or model.config.is_encoder_decoder:
+        if not (size and _is_ours(cache)):
             return prefill(model, ids, config, model_kwargs, *args, **kwargs)
-        is_whole_sequence = prompt_length(config, model_kwargs.get("attention_mask")) == ids.shape[1]
+        by_column = _BY_DECODER_COLUMN if model.config.is_encoder_decoder else _BY_COLUMN
+        mask = model_kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+        is_whole_sequence = prompt_length(config, mask) == ids.shape[1]
         new_ids = ids[:, cache.get_seq_length() :] if is_whole_sequence else ids
+        has_images = any(name.startswith("pixel_values") and x is not None for name, x in model_kwargs.items())
+        if has_images and new_ids.shape[1] > size and not model.config.is_encoder_decoder:
+            require(_CHUNKED_IMAGES)
         unchunked = copy.copy(config)
         unchunked.prefill_chunk_size = None
         later = new_ids.shape[1]
         for chunk in new_ids.split(size, 1):
             later -= chunk.shape[1]
             inputs = dict(model_kwargs)
-            for name in _BY_COLUMN:
+            for name in by_column:
                 if (columns := inputs.get(name)) is not None:
                     inputs[name] = columns[..., : columns.shape[-1] - later]
             output = prefill(model, chunk, unchunked, inputs, *args, **kwargs)

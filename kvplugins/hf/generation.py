@@ -102,6 +102,8 @@ def prepare_inputs(prepare: Function) -> Function:
         if (call := current(self)) is None:
             return prepare(self, *args, **kwargs)
         call.check_built()
+        if call.speculates and kwargs.get("is_first_iteration") and not self.config.is_encoder_decoder:
+            _check_drafts_are_fed(args, kwargs)
         if call.cache is not None and len(args) < 2:
             name = "past_key_values" if "past_key_values" in kwargs else "cache"
             if name in kwargs and kwargs[name] is None:  # Phi-3 starts again when its rotary scale changes
@@ -123,6 +125,16 @@ def prepare_inputs(prepare: Function) -> Function:
         return inputs
 
     return wrapper
+
+
+def _check_drafts_are_fed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The first step feeds embeddings in place of all ids, drafts included, and would judge those by other logits."""
+    input_ids = args[0] if args else kwargs["input_ids"]
+    if kwargs.get("inputs_embeds") is not None and input_ids.shape[1]:
+        raise KVPluginsError(
+            "transformers does not feed its first drafts after inputs_embeds, which gives wrong results. "
+            "Pass input_ids alone, or drop assistant_model and prompt_lookup_num_tokens."
+        )
 
 
 def _sequence_length(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

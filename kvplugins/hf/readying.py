@@ -74,6 +74,7 @@ def make_ready(
     _fit_to_prompt(call, cache, prompt)
     cache.set_attention_mask(mask)
     cache.prompt_end = prompt.end
+    call.speculates = speculates
     if speculates and cache.get_seq_length() and prompt.length is not None:
         call.speculates_after = prompt.length
     if config.is_assistant:  # a draft model's cache is cropped between its calls, but only if a draft was rejected
