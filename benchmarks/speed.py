@@ -167,7 +167,7 @@ def plot(options):
         axes.set_ylabel("decode step (ms)")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        axes.legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="upper left")
     figure.savefig(options.plot, dpi=110)
     print(f"wrote {options.plot}")
 
