@@ -207,6 +207,18 @@ def test_an_encoder_that_fails_its_check_warns_once_and_declines(name, fault, mo
     assert len(warned) == 1
 
 
+def test_an_encoder_whose_check_ran_out_of_memory_is_checked_again(monkeypatch):
+    def run_out(launch):
+        raise torch.OutOfMemoryError
+
+    encode, arguments = calls()["quantize"]
+    with monkeypatch.context() as patched:
+        patched.setattr(kernels("encoding").Launch, "run", run_out)
+        with pytest.raises(torch.OutOfMemoryError):
+            encode(*arguments)
+    assert encode(*arguments) is not None
+
+
 def is_result(x):
     return isinstance(x, torch.Tensor) and x.ndim > 3 and x.is_contiguous() and x.dtype != torch.int64
 

@@ -96,6 +96,8 @@ def _preparer(name: str) -> Callable[..., tuple[Any, list["Launch"]]] | None:
 def _passes(name: str, device: torch.device, check: Callable[[], None]) -> bool:
     try:
         check()
+    except torch.OutOfMemoryError:
+        raise  # that says nothing about the encoder, and a smaller batch should still get it
     except Exception as error:
         message = f"The encoder {name} failed its check on {device}, so encoding takes the slower torch path: {error!r}"
         _warn_once((name, device), message)
