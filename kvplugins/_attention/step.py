@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .._eviction.queries import Asked
+from .._eviction.queries import NewQueries
 from .._policy import Attention, Segment, Stored
 from .._selection.selector import Selector
 from .._storage.entries import KEYS, VALUES, Role, concatenated, of_role
@@ -16,7 +16,7 @@ from .._storage.snapshot import Snapshot
 if TYPE_CHECKING:
     from .reader import Reader
 
-Listener = Callable[[Asked], None]
+Listener = Callable[[NewQueries], None]
 
 
 def under_autocast(output: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from . import counts
 from .choose import staying
 from .compact import compact
 from .declarations import has_own_counts, has_uneven_heads, observes, rewrites, sees_queries
-from .queries import Asked, Queries
+from .queries import NewQueries, Queries
 from .schedule import Schedule, interval
 from .showing import Showing
 from .state import ScoreState
@@ -80,14 +80,14 @@ class ScoredHistory(History):
     def awaits_queries(self) -> bool:
         return self._sees_queries and self._queries.end < self.seen and not self.schedule.is_over
 
-    def note_queries(self, asked: Asked) -> None:
+    def note_queries(self, new: NewQueries) -> None:
         new_tokens = self.seen - self._queries.end
-        if asked.query.shape[2] != new_tokens:
+        if new.query.shape[2] != new_tokens:
             raise KVPluginsError(
                 f"{type(self._rule).__name__} needs one query for each of {new_tokens} new tokens, "
-                f"but the model's attention has {asked.query.shape[2]}. Use a score that needs none, such as keydiff."
+                f"but the model's attention has {new.query.shape[2]}. Use a score that needs none, such as keydiff."
             )
-        self._queries = self._queries.extended(asked)
+        self._queries = self._queries.extended(new)
 
     @property
     def is_due(self) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from .._storage.entries import concatenated
 
 
-class Asked(NamedTuple):
-    """What one call of attention asked of a layer."""
+class NewQueries(NamedTuple):
+    """The queries of one call of attention, and what it needs to weigh the tokens."""
 
     query: Tensor
     """`[batch, query heads, queries, dim]`."""
@@ -32,13 +32,13 @@ class Queries:
     scale: float = 1.0
     softcap: float | None = None
 
-    def extended(self, asked: Asked) -> "Queries":
-        query = asked.query.detach()
+    def extended(self, new: NewQueries) -> "Queries":
+        query = new.query.detach()
         run = {"queries": query.clone()}
-        if asked.sink_logits is not None:
-            run["sink_logits"] = asked.sink_logits.detach().expand(query.shape[:3]).clone()
+        if new.sink_logits is not None:
+            run["sink_logits"] = new.sink_logits.detach().expand(query.shape[:3]).clone()
         end = self.end + query.shape[2]
-        return Queries(start=self.start, end=end, runs=(*self.runs, run), scale=asked.scale, softcap=asked.softcap)
+        return Queries(start=self.start, end=end, runs=(*self.runs, run), scale=new.scale, softcap=new.softcap)
 
     def joined(self) -> dict[str, Tensor]:
         """All runs as one. It is empty if there are none."""

@@ -17,7 +17,7 @@ from .._attention.reader import MIN_FUSED_EXACT_TOKENS, Reader
 from .._attention.step import Listener
 from .._errors import KVPluginsError
 from .._eviction.history import ScoredHistory
-from .._eviction.queries import Asked
+from .._eviction.queries import NewQueries
 from .._format import layer as layer_format
 from .._parts import KVPart, storage_bytes
 from .._policy import Retention, Score, Window
@@ -178,10 +178,10 @@ class Engine(KVPart):
         snapshot = history.snapshot_for_step(length, exact)
         return self._reader.for_attention(snapshot, history.store.exact.empty, count, listeners)
 
-    def _note_queries(self, history: ScoredHistory, seen: int, asked: Asked) -> None:
+    def _note_queries(self, history: ScoredHistory, seen: int, new: NewQueries) -> None:
         """Runs after the attention of the update that left `history` at `seen`, unless the layer has changed since."""
         if history is self._history and history.seen == seen and history.awaits_queries:
-            history.note_queries(asked)
+            history.note_queries(new)
             if not self._recording:
                 history.settle()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
 from .._attention import masks
-from .._eviction.queries import Asked
+from .._eviction.queries import NewQueries
 from .._storage.snapshot import Snapshot
 from . import compat, eager
 
@@ -67,12 +67,12 @@ class Dialect:
             return None if snapshot.has_holes else mask[:, -snapshot.length :]
         return masks.for_layer(mask, snapshot, query.shape[1])
 
-    def for_score(self, call: AttentionCall) -> Asked:
+    def for_score(self, call: AttentionCall) -> NewQueries:
         """What a score needs to know of the call."""
         options = {name: value for name, value in call.options.items() if name in self.known_options}
         scale = options.get("scaling") or call.query.shape[3] ** -0.5
         softcap = options.get("softcap") or None
-        return Asked(call.query, float(scale), softcap, eager.sink_logits(options))
+        return NewQueries(call.query, float(scale), softcap, eager.sink_logits(options))
 
     def read(self, call: AttentionCall) -> Request | None:
         """What the call asks for, or None if there is anything in it that we do not understand."""

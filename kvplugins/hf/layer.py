@@ -16,7 +16,7 @@ from .._architecture import PartName
 from .._attention.handles import Handle
 from .._attention.step import Listener, Step
 from .._errors import KVPluginsError
-from .._eviction.queries import Asked
+from .._eviction.queries import NewQueries
 from .._plan import LayerPlan
 from .._policy import Window
 from .editable import EditableState, EditableTokens
@@ -100,11 +100,11 @@ class PluginLayer(EditableTokens):
             step.listeners[:] = [partial(self._settle_after_attention, listener) for listener in step.listeners]
         return result
 
-    def _settle_after_attention(self, listener: Listener, asked: Asked) -> None:
+    def _settle_after_attention(self, listener: Listener, new: NewQueries) -> None:
         """A score that waits for the queries changes the layer after `update`, so it needs the same guards."""
         self.forget_drafts()
         with self.status.changing():
-            listener(asked)
+            listener(new)
 
     def crop(self, tokens_to_remove: int) -> None:
         tokens = -int(tokens_to_remove)
