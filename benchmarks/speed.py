@@ -158,11 +158,12 @@ def plot(options):
     for axes, dtype in zip(figure.subplots(1, 2), (torch.float32, torch.bfloat16)):
         model = load(dtype, options.device)
         names = list(available(model, ["auto", "kivi", DYNAMIC, STATIC, QUANTO, HQQ]))
-        points = [step_ms(model, {name: filled(model, name, n) for name in names}, steps=7) for n in lengths]
+        # All lengths take turns too, so that a slow minute does not bend the lines.
+        ms = step_ms(model, {(name, n): filled(model, name, n) for name in names for n in lengths}, steps=11)
         for name in names:
             style = {"linestyle": "--", "linewidth": 1.2} if name.startswith("stock") else {"linewidth": 2.5}
             label = name if name.startswith("stock") else f"plugin:{name}"
-            axes.plot(lengths, [ms[name] for ms in points], marker="o", markersize=3, label=label, **style)
+            axes.plot(lengths, [ms[name, n] for n in lengths], marker="o", markersize=3, label=label, **style)
         axes.set(title=f"SmolLM2-135M, {str(dtype).removeprefix('torch.')}", xlabel="tokens of context", ylim=0)
         axes.set_ylabel("decode step (ms)")
         axes.spines[["top", "right"]].set_visible(False)
