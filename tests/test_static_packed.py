@@ -105,7 +105,9 @@ def test_one_graph_decodes_across_sealing_and_the_window_without_unpacking(name,
     for _ in range(2):  # the second cache needs no graph of its own
         close(generate(model, ids, f"{COARSE}+static", 14, mask).logits, expected, 1e-3)
     (operators,) = graphs
-    assert "kvplugins.attend.default" in operators and "kvplugins.decode.default" not in operators
+    stays_packed = attention != "eager" or torch.__version__ >= "2.12"
+    assert ("kvplugins.attend.default" in operators) == stays_packed
+    assert ("kvplugins.decode.default" in operators) != stays_packed
 
 
 @pytest.mark.slow

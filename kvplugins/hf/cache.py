@@ -252,7 +252,7 @@ class PluginCache(LayerStack, DynamicCache):
 
     @property
     def is_linear(self) -> list[bool]:
-        return [layer.kv is None and bool(layer.parts) for layer in self.layers]
+        return [layer.kv is None and len(layer.parts) > 0 for layer in self.layers]
 
     @property
     def is_dummy(self) -> list[bool]:

@@ -108,7 +108,7 @@ class _Eager(Dialect):
         options = call.options
         if not _is_additive_or_none(call.mask):
             return None
-        if eager.weights_are_wanted(call.module):
+        if not eager.can_inspect_modules() or eager.weights_are_wanted(call.module):
             return None
         if not eager.is_ordinary(call.function, call.module, call.query, call.key, call.value, options):
             return None

@@ -20,6 +20,7 @@ _collector = compat.output_collector()
 """Its `get` gives the outputs that transformers is collecting in this forward pass, such as `attentions`."""
 _verdicts: dict[tuple[object, ...], bool] = {}
 """The results of the trials, by function, class of module and names of the options."""
+_CONSTANTS_TAKE_MODULES = torch.__version__ >= "2.12"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -51,6 +52,11 @@ def keeps_requests_to_itself(forward: Callable[..., Any]) -> bool:
         if "output_attentions" in names:
             return False
     return True
+
+
+def can_inspect_modules() -> bool:
+    """The checks below look into the attention module, which an older torch cannot hand them while it compiles."""
+    return _CONSTANTS_TAKE_MODULES or not torch.compiler.is_compiling()
 
 
 def weights_are_wanted(module: torch.nn.Module) -> bool:
