@@ -15,7 +15,7 @@ from .._plan import LayerPlan, Plan
 from .._policy import Score
 from .._refusals import check_layer
 from .._view import View
-from ..hf import build
+from ..hf import build, repacked
 from ..hf.cache import decoder_cache
 from ..hf.forward import continuation_logits
 from .measuring import measured_layers
@@ -142,7 +142,10 @@ class Runner:
         """For each filled layer, those of the likelihood of the last `new` tokens. The cache stays as it is."""
         scales = _FLOAT16_LOSS_SCALES if self._model.dtype == torch.float16 else (1.0,)
         for scale in scales:
-            found = self._scaled_gradients(copy.deepcopy(cache), ids, new, scale)
+            with repacked.differentiable(self._model):
+                found = self._scaled_gradients(copy.deepcopy(cache), ids, new, scale)
+            if not any(bool(x.any()) for x in found):  # torch takes zero for a kernel without a backward pass
+                raise _no_gradient()
             if all(bool(x.isfinite().all()) for x in found):
                 by_layer = zip(found[::2], found[1::2])
                 return (_Gradients(_only_row(keys) / scale, _only_row(values) / scale) for keys, values in by_layer)
@@ -163,7 +166,7 @@ class Runner:
             labels = self._drawn(log_probabilities.detach().cpu()).to(log_probabilities.device)
             likelihood = log_probabilities.gather(1, labels.unsqueeze(1)).sum() * scale
             if not likelihood.requires_grad:
-                raise KVPluginsError("No gradient reaches this model's cache, and this calibration needs gradients.")
+                raise _no_gradient()
             # Autograd computes only what leads to the leaves, so the weights get no gradients, whatever they require.
             return torch.autograd.grad(likelihood, leaves, allow_unused=True, materialize_grads=True)
 
@@ -192,6 +195,13 @@ def _probed(plan: LayerPlan, probe: Score) -> LayerPlan:
 def _only_row(x: Tensor) -> Tensor:
     """As a `Sample` has it: float32 on the CPU."""
     return x.detach()[0].to("cpu", torch.float32)
+
+
+def _no_gradient() -> KVPluginsError:
+    return KVPluginsError(
+        "No gradient reaches this model's cache, and this calibration needs gradients. If its weights are quantized, "
+        "calibrate it without that. The result serves the quantized model too."
+    )
 
 
 def _not_finite(what: str) -> KVPluginsError:
