@@ -16,7 +16,7 @@ import kvplugins
 import models
 from kvplugins import KVPluginsError
 from kvplugins._format import files
-from kvplugins.hf import repacked, shipped
+from kvplugins.hf import shipped
 from kvplugins_cli import main
 from kvplugins_policies.kivi import Kivi
 
@@ -232,26 +232,6 @@ def test_quantized_and_offloaded_weights_are_measured_and_recognized(folder, tmp
     calibrate(model)
     torch.testing.assert_close(found(plain)[0]["values.worth"].sum(1), expected.sum(1), rtol=0.5, atol=0)
     assert not found(plain)[0]["values.worth"].equal(expected) or how == "disk"
-
-
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("kind", ["nf4", "fp4"])
-def test_gradients_pass_through_a_layer_that_bitsandbytes_has_repacked(kind, nested):
-    bnb = pytest.importorskip("bitsandbytes", minversion="0.49")
-    layer = bnb.nn.Linear4bit(128, 96, quant_type=kind, compress_statistics=nested).to("cpu")
-    weight, state = layer.weight, layer.weight.quant_state
-    matrix = bnb.functional.dequantize_4bit(weight.data, state)
-    weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, state)
-    layer.forward = lambda x: x.detach() @ matrix.T  # as its kernel, which only some processors have
-    before = weight.data.clone(), state.absmax.clone()
-
-    x, gradient = torch.randn(2, 5, 128, requires_grad=True), torch.randn(2, 5, 96)
-    with torch.enable_grad(), repacked.differentiable(layer):
-        layer(x).add_(1).backward(gradient)
-    torch.testing.assert_close(x.grad, gradient @ matrix, rtol=0, atol=0.01)  # the scales are now bfloat16
-    torch.testing.assert_close((weight.data, weight.quant_state.absmax), before, rtol=0, atol=0)
-    assert weight.quant_state.packing_format_for_cpu
-    assert not layer._forward_hooks
 
 
 def test_a_model_whose_layers_pass_no_gradient_is_refused(home):

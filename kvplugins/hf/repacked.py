@@ -41,10 +41,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ dequantized(ctx.layer.weight).to(gradient.dtype), None, None
+        return gradient @ _dequantized(ctx.layer.weight).to(gradient.dtype), None, None
 
 
-def dequantized(weight: Any) -> Tensor:
+def _dequantized(weight: Any) -> Tensor:
     """`[outputs, inputs]`, from a repacked weight."""
     functional = sys.modules["bitsandbytes"].functional
     # bitsandbytes' own way back restores the codes, but writes to the state, and leaves the scales transposed or
